@@ -1,0 +1,51 @@
+"""Opens models in onnxruntime, on the CPU."""
+
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+from onnxruntime import InferenceSession
+
+from pipeline.passes.model import Model
+from pipeline.passes.writing import write_model
+from pipeline.plugins.errors import BertfuseError
+
+__all__ = ["InferenceSession", "open_checked", "open_session", "run_checked"]
+_FATAL_ONLY = 4
+
+
+def open_session(model: Model | Path | bytes, optimise: bool = False, threads: int = 0) -> InferenceSession:
+    if isinstance(model, Model):
+        with tempfile.TemporaryDirectory() as name:
+            path = Path(name) / "model.onnx"
+            with path.open("wb") as file, ExitStack() as files:
+                write_model(model, file, lambda: ("data", files.enter_context(path.with_name("data").open("wb"))))
+            return open_session(path, optimise, threads)
+    options = onnxruntime.SessionOptions()
+    levels = onnxruntime.GraphOptimizationLevel
+    # The higher levels bring onnxruntime's own attention fusion, which is wrong on left padding.
+    options.graph_optimization_level = levels.ORT_ENABLE_BASIC if optimise else levels.ORT_DISABLE_ALL
+    options.log_severity_level, options.intra_op_num_threads = _FATAL_ONLY, threads
+    options.enable_cpu_mem_arena = threads != 1
+    return InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def open_checked(model: Model | Path, optimise: bool = False) -> InferenceSession:
+    try:
+        return open_session(model, optimise)
+    except Exception as error:  # onnxruntime's errors share no narrower base
+        raise BertfuseError(
+            f"onnxruntime cannot load {model if isinstance(model, Path) else 'the graph'}: {error}"
+        ) from error
+
+
+def run_checked(session: InferenceSession, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Feeds that the model does not take are ignored."""
+    try:
+        results = session.run(None, {each.name: feeds[each.name] for each in session.get_inputs()})
+    except Exception as error:
+        raise BertfuseError(f"onnxruntime could not run the model on these inputs: {error}") from error
+    return {each.name: result for each, result in zip(session.get_outputs(), results, strict=True)}

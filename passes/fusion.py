@@ -1,0 +1,81 @@
+"""The fusion passes, in order."""
+
+import json
+from dataclasses import asdict
+
+import onnx_graphsurgeon as gs
+
+from pipeline.passes import canonical
+from pipeline.passes.fusions import attention, embedding, fc, heads, skip_layer_norm
+from pipeline.passes.model import Model
+from pipeline.passes.names import assign_names
+from pipeline.passes.prepare import drop_identities, prepare
+from pipeline.passes.probe import Probe
+from pipeline.passes.rewrite import rewrite
+from pipeline.passes.weights import Ledger
+from pipeline.plugins import ops
+from pipeline.plugins.errors import BertfuseError
+
+FORMAT = 1
+RECORD = "bertfuse.fusion"  # the metadata key of what `fuse` did
+LEFTOVERS = ("Softmax", "Attention", "LayerNormalization")
+
+_STAGES = [
+    canonical.RULES,
+    fc.RULES,
+    embedding.RULES,
+    attention.RULES,
+    skip_layer_norm.RULES,
+    heads.RULES,
+    [canonical.shape_from_inputs],
+]
+
+
+def _annotate(graph: gs.Graph, probe: Probe) -> None:
+    """Gives inner tensors their types and ranks, and plugins' tensors their widths: `build` relies on these."""
+    for node in graph.nodes:
+        for tensor in node.outputs:
+            kind = probe.samples[0].kinds.get(tensor.name)
+            if kind and not any(tensor is output and tensor.shape is not None for output in graph.outputs):
+                tensor.dtype, tensor.shape = kind[0], [None] * len(kind[1])
+    for node in filter(ops.is_plugin, graph.nodes):
+        widths = [tensor for role, tensor in ops.operands(node).items() if role in ("x", "skip")]
+        for tensor in [*widths, *([] if ops.is_plugin(node, ops.SpanLogits) else node.outputs)]:
+            if kind := probe.samples[0].kinds.get(tensor.name):
+                tensor.shape = [*(tensor.shape or [None] * len(kind[1]))[:-1], kind[1][-1]]
+    for tensor in graph.inputs:
+        if tensor.shape is None:
+            tensor.shape = ["batch", "sequence"]
+
+
+def record_of(model: Model) -> dict | None:
+    """The leftovers and the weight map of a fused model."""
+    if RECORD not in model.metadata:
+        return None
+    record = json.loads(model.metadata[RECORD])
+    if record["format"] > FORMAT:
+        raise BertfuseError(
+            f"the file has fused format {record['format']}, this release reads {FORMAT}: upgrade bertfuse"
+        )
+    return record
+
+
+def fuse_model(model: Model) -> None:
+    """Fuses in place, and stores the record in the metadata. A fused model is left as it is."""
+    if record_of(model) is not None:
+        return
+    graph = model.graph
+    prepare(graph)
+    probe, ledger = Probe(graph), Ledger()
+    reasons: dict[str, str] = {}
+    for rules in _STAGES:
+        reasons = rewrite(graph, rules, probe=probe, ledger=ledger) | reasons
+    leftovers = [
+        {"node": node.name or node.outputs[0].name, "op": node.op, "reason": reasons[node.outputs[0].name]}
+        for node in graph.nodes
+        if node.op in LEFTOVERS
+    ]
+    drop_identities(graph)
+    _annotate(graph, probe)
+    weights = {name: asdict(origin) for name, origin in assign_names(graph, ledger).items()}
+    model.metadata[RECORD] = json.dumps({"format": FORMAT, "leftovers": leftovers, "weights": weights})

@@ -1,0 +1,1 @@
+"""One fusion a file. Each exports RULES."""

@@ -1,0 +1,86 @@
+"""A product with constant weights, its bias and its activation become FC."""
+
+import math
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from pipeline.passes.graph import has_one_reader, is_read_only_by, made_by
+from pipeline.passes.match import any_of, const, is_constant, is_scalar, op, var
+from pipeline.passes.paths import longest_path_to
+from pipeline.passes.probe import Probe
+from pipeline.passes.rewrite import Declined, require, rule
+from pipeline.passes.weights import Ledger
+from pipeline.plugins import ops
+
+x = var("x")
+
+_POINTS = np.concatenate([np.linspace(-12, 12, 961), [-6e4, -300, -40, 40, 300, 6e4]]).astype(np.float32)
+_WIDE = _POINTS.astype(np.float64)
+_CURVES = {
+    "relu": np.maximum(_WIDE, 0),
+    "tanh": np.tanh(_WIDE),
+    "gelu": _WIDE / 2 * (1 + np.vectorize(math.erf)(_WIDE / math.sqrt(2))),
+    "gelu_tanh": _WIDE / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (_WIDE + 0.044715 * _WIDE**3))),
+}
+# The two GELUs differ by 4.7e-4. Constants that were rounded to FP16 move a curve by up to 6e-5.
+_CURVE_TOLERANCE = 1e-4
+_SMOOTH = ("Add", "Sub", "Mul", "Div", "Pow", "Erf", "Tanh", "Sigmoid", "Gelu", "Relu", "Max", "Neg")
+
+
+def _kernel(weights: gs.Constant, transposed: bool, ledger: Ledger) -> gs.Constant:
+    require(weights.values.ndim == 2 and weights.values.dtype == np.float32, "its weights are not an FP32 matrix")
+    return weights if transposed else ledger.derive([weights], "transpose", np.transpose)
+
+
+@rule(op.MatMul(x, const("weights")))
+def matmul(x: gs.Tensor, weights: gs.Constant, probe: Probe, ledger: Ledger) -> gs.Node:
+    require(not is_constant(x) and probe.samples[0].shape(x), "it has no data")
+    kernel = _kernel(weights, False, ledger)
+    return ops.FC(x=x, kernel=kernel, bias=ledger.zeros(kernel.shape[0]))
+
+
+@rule(op.Gemm(x, const("weights")).named("node"))
+def gemm(x: gs.Tensor, weights: gs.Constant, node: gs.Node, y: gs.Variable, probe: Probe, ledger: Ledger) -> gs.Node:
+    plain = all(node.attrs.get(name, value) == value for name, value in (("alpha", 1), ("beta", 1), ("transA", 0)))
+    biases = [tensor for tensor in node.inputs[2:] if tensor.name]
+    require(plain and not is_constant(x) and all(map(is_constant, biases)), "it is not a plain linear layer")
+    shape = probe.samples[0].shape(y)
+    bias = ledger.vector(biases[0], shape, "bias") if biases else ledger.zeros(shape[-1])
+    return ops.FC(x=x, kernel=_kernel(weights, node.attrs.get("transB", 0), ledger), bias=bias)
+
+
+@rule(op.Reshape(op.FC(op.Reshape(x)).named("fc")))
+def unflatten(x: gs.Tensor, fc: gs.Node, y: gs.Variable, graph: gs.Graph, probe: Probe) -> gs.Node:
+    n, k = fc.inputs[1].shape
+    around = all(s.shape(x)[-1:] == (k,) and s.shape(y) == (*s.shape(x)[:-1], n) for s in probe.samples)
+    require(around and has_one_reader(graph, fc.outputs[0]), "the reshapes do not undo each other")
+    return ops.FC(**{**ops.arguments(fc), "x": x})
+
+
+@rule(op.FC().named("fc") + const("bias"))
+def add_bias(fc: gs.Node, bias: gs.Constant, graph: gs.Graph, probe: Probe, ledger: Ledger) -> gs.Node:
+    given = ops.arguments(fc)
+    require(given["activation"] == "none" and not ledger.origin(given["bias"]).sources, "it has a bias already")
+    require(has_one_reader(graph, fc.outputs[0]), "the product has another reader")
+    return ops.FC(**{**given, "bias": ledger.vector(bias, probe.samples[0].shape(fc.outputs[0]), "bias")})
+
+
+@rule(any_of(["Mul", "Div", "Add", "Relu", "Gelu", "Tanh", "Max"]))
+def activation(y: gs.Variable, graph: gs.Graph, probe: Probe) -> gs.Node:
+    """Any spelling of a known curve, told by its values."""
+    path = longest_path_to(probe, y, _SMOOTH, branching=True)
+    fc = made_by(path.start, ops.FC)
+    if fc is None or fc.attrs["activation"] != "none" or not path.nodes or not all(map(is_scalar, path.plumbing)):
+        raise Declined("it is not a function of one FC's output")
+    sample = probe.samples[0]
+    require(sample.shape(y) == sample.shape(path.start), "it changes the shape")
+    require(is_read_only_by(graph, path.start, path.nodes), "the FC's output has another reader")
+    found = path.apply(sample, _POINTS).ravel()
+    for name, curve in _CURVES.items():
+        if (np.abs(found - curve) <= _CURVE_TOLERANCE + 1e-6 * np.abs(curve)).all():
+            return ops.FC(**{**ops.arguments(fc), "activation": name})
+    raise Declined("it is not an activation that FC has")
+
+
+RULES = [matmul, gemm, unflatten, add_bias, activation]

@@ -1,0 +1,90 @@
+"""What follows the encoder: pooling, scaling to unit length, and the span logits of question answering."""
+
+import functools
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from pipeline.passes import cpu
+from pipeline.passes.graph import made_by
+from pipeline.passes.match import any_of, number, op, scalar, var
+from pipeline.passes.model import Model
+from pipeline.passes.paths import MOVES, Path, close, longest_path_to, mask_of, paths_to, trials
+from pipeline.passes.probe import Probe
+from pipeline.passes.rewrite import Declined, require, rule
+from pipeline.passes.writing import model_bytes
+from pipeline.plugins import ops
+from pipeline.plugins.bodies import POOLINGS
+
+_REDUCTIONS = ("ReduceSum", "ReduceMean", "ReduceMax", "GatherElements", "GatherND", "MatMul")
+_POOLING = MOVES | {*_REDUCTIONS, "Mul", "Div", "Where", "Add"}
+
+
+@functools.cache
+def _pooler(mode: str) -> cpu.InferenceSession:
+    x, mask = gs.Variable("x", np.float32), gs.Variable("mask", np.bool_)
+    node = ops.Pool(x=x, mask=mask, mode=mode)
+    node.outputs = [gs.Variable("y", np.float32)]
+    graph = gs.Graph([node], [x, mask], node.outputs, opset=ops.OLDEST_OPSET)
+    return cpu.open_session(model_bytes(Model(graph)), threads=1)
+
+
+def _pools_as(probe: Probe, path: Path, mask: gs.Tensor | None, mode: str) -> bool:
+    for sample in probe.with_longest(path.end):
+        data = probe.noise(sample.shape(path.start))
+        if mask is not None and sample.shape(mask) != data.shape[:2]:
+            return False
+        for real, given in trials(probe, sample, mask):
+            feeds = {"x": data, "mask": np.ones(data.shape[:2], bool) if real is None else real}
+            if not close(path.apply(sample, data, given), _pooler(mode).run(None, feeds)[0]):
+                return False
+    return True
+
+
+@rule(any_of(sorted(_POOLING - {"Add", "Where", "Split"})))
+def pooling(y: gs.Variable, probe: Probe) -> gs.Node:
+    """Any spelling of a known pooling, told by its values."""
+    sample = probe.samples[0]
+    require(probe.is_activation(y) and len(sample.shape(y)) == 2, "it is not one vector for each sequence")
+    for path in reversed(list(paths_to(probe, y, _POOLING))):
+        dtype, shape = sample.kind(path.start)
+        if dtype == np.float32 and len(shape) == 3 and (shape[0], shape[2]) == sample.shape(y):
+            mask = mask_of(probe, path)
+            for mode in POOLINGS:
+                if _pools_as(probe, path, mask, mode):
+                    return ops.Pool(x=path.start, mask=None if mode == "first" else mask, mode=mode)
+    raise Declined("it is not a pooling that Pool has")
+
+
+x = var("x")
+_size = x | op.Abs(x)
+_sum = op.ReduceSum(op.Pow(_size, number(2)) | x * x)
+_length = (op.ReduceL2(_size) | op.Sqrt(_sum) | op.Pow(_sum, number(0.5))).named("length")
+_floored = op.Clip(_length, scalar("floor")).named("clip") | op.Max(_length, scalar("floor")) | _length
+
+
+@rule(x / (_floored | op.Expand(_floored)))
+def normalize(
+    x: gs.Tensor, length: gs.Node, floor: gs.Constant | None, clip: gs.Node | None, y: gs.Variable, probe: Probe
+) -> gs.Node:
+    require(clip is None or not any(tensor.name for tensor in clip.inputs[2:]), "the length has an upper bound")
+    for sample in probe.samples:
+        dtype, shape = sample.kind(x)
+        along_last = sample.shape(length.outputs[0]) == (*shape[:-1], 1) and sample.shape(y) == shape
+        require(along_last and dtype == np.float32, "it is not along the last axis")
+    return ops.Normalize(x=x, epsilon=0.0 if floor is None else float(floor.values.item()))
+
+
+@rule(any_of(["Squeeze", "Gather", "Reshape"]))
+def span_logits(y: gs.Variable, probe: Probe) -> gs.Node:
+    path = longest_path_to(probe, y, MOVES)
+    require(made_by(path.start, ops.FC) and not probe.sources(*path.plumbing), "it does not follow an FC")
+    require(probe.samples[0].shape(path.start)[2:] == (2,), "the FC does not give two logits a token")
+    fed = {sample: probe.noise(sample.shape(path.start)) for sample in probe.with_longest(y)}
+    for column in (0, 1):
+        if all(np.array_equal(path.apply(sample, data), data[..., column]) for sample, data in fed.items()):
+            return ops.SpanLogits(x=path.start, column=column)
+    raise Declined("it is not one of the two logits")
+
+
+RULES = [pooling, normalize, span_logits]

@@ -1,0 +1,76 @@
+"""The lowering passes, in order: from a fused graph to the one that a backend gets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from pipeline.passes.graph import tidy
+from pipeline.passes.lowering import merging, packing, precision
+from pipeline.passes.model import Model
+from pipeline.passes.prepare import widen
+from pipeline.passes.rewrite import rewrite
+from pipeline.plugins import ops
+from pipeline.plugins.compiler import compile_all, job_of
+from pipeline.plugins.encoding import FIELDS, encode
+from pipeline.plugins.launches import plan_of
+from pipeline.plugins.target import Target
+
+
+@dataclass(frozen=True)
+class Lowered:
+    model: Model
+    notes: list[str]  # what will cost speed, and why
+
+
+def _beyond_limit(node: gs.Node) -> str | None:
+    tensors = {**ops.operands(node), "y": node.outputs[0]}
+    widths = {role: tensor.shape[-1] for role, tensor in tensors.items() if tensor.shape}
+    return ops.OPS[node.op].limit(widths, node.attrs)
+
+
+def lower(fused: Model, dtype: np.dtype) -> Lowered:
+    """The graph for the plugin library, still without its kernels."""
+    beyond = {node.name: why for node in fused.graph.nodes if ops.is_plugin(node) and (why := _beyond_limit(node))}
+    model = fused.expanded(lambda node: node.name in beyond)
+    notes = [f"{name} runs as standard nodes: {why}" for name, why in beyond.items()]
+    graph = model.graph
+    rewrite(graph, merging.PRUNING)
+    rewrite(graph, merging.MERGING)
+    if obstacle := packing.remove_padding(graph):
+        notes.append(f"padding is computed like real tokens: {obstacle}")
+    precision.narrow(graph, dtype)
+    precision.cast_unsupported_inputs(graph)
+    rewrite(graph, precision.CASTS_ON_PLUGINS)
+    tidy(graph)
+    return Lowered(model, notes)
+
+
+def lower_to_standard(fused: Model, dtype: np.dtype) -> Lowered:
+    """The graph for a backend that has no plugin layers."""
+    model = fused.copy()
+    precision.narrow(model.graph, dtype)
+    return Lowered(model.expanded(), ["the engine has no plugins: it runs their reference bodies, padding included"])
+
+
+def attach_kernels(
+    graph: gs.Graph, target: Target, batch: int, sequence: int, progress: Callable[[int, int], None] = lambda *_: None
+) -> None:
+    """Compiles each plugin node's kernels for shapes up to these sizes, and stores them in its attributes."""
+    plans = [(node, plan_of(node, target, batch, sequence)) for node in graph.nodes if ops.is_plugin(node)]
+    binaries = compile_all((job_of(launch, target) for _, plan in plans for launch in plan.launches), progress)
+    for node, plan in plans:
+        node.attrs |= {name: gs.Constant(name, values) for name, values in encode(plan, binaries, target).items()}
+        node.attrs |= {"plugin_version": ops.PLUGIN_VERSION, "plugin_namespace": ops.DOMAIN}
+
+
+def as_reference(lowered: Model) -> Model:
+    """What a lowered graph is meant to compute, in a form that onnxruntime runs: FP32, on the rounded weights."""
+    model = lowered.copy()
+    for node in filter(ops.is_plugin, model.graph.nodes):
+        node.attrs = {name: value for name, value in node.attrs.items() if name not in FIELDS and "plugin_" not in name}
+        if ops.is_plugin(node, ops.Pack):
+            node.outputs[0].shape = None
+    widen(model.graph)
+    return model

@@ -1,0 +1,94 @@
+"""Removes padding between the embeddings and the outputs, where nothing in between would notice."""
+
+import onnx_graphsurgeon as gs
+
+from pipeline.passes.graph import READS_ONLY_SHAPE, is_output, redirect, reroute_output, tidy, twin
+from pipeline.passes.match import is_constant
+from pipeline.passes.rewrite import Declined, feeding, require
+from pipeline.plugins import ops
+from pipeline.plugins.dtypes import INT32, SPELLINGS, dtype_of
+
+_ATTENTIONS = (ops.QKVToContext, ops.FCQKVToContext)
+_DATA_ROLES = ("x", "qkv", "skip")
+_ELEMENTWISE = frozenset(
+    "Abs Add Cast Clip Div Elu Erf Exp Gelu HardSigmoid HardSwish Identity LeakyRelu Log Max Min Mish Mul Neg Pow "  # noqa: SIM905
+    "Reciprocal Relu Selu Sigmoid Softplus Sqrt Sub Tanh".split()
+)
+_ALONG_AN_AXIS = ("Softmax", "LogSoftmax", "LayerNormalization")
+
+
+def _treats_tokens_alone(node: gs.Node, packed: dict[str, gs.Tensor]) -> bool:
+    by_token = node.op in _ELEMENTWISE or (node.op in _ALONG_AN_AXIS and node.attrs.get("axis", -1) in (-1, 2))
+    others = [tensor for tensor in node.inputs if tensor.name and tensor.name not in packed]
+    return by_token and len(node.outputs) == 1 and all(is_constant(t) and t.values.ndim <= 1 for t in others)
+
+
+def _trace(graph: gs.Graph, embedding: gs.Node, mask: gs.Tensor) -> tuple[list[gs.Node], list[gs.Tensor]]:
+    """The plugin nodes that would work on packed tokens, and the graph outputs that would be packed."""
+    packed, nodes = {embedding.outputs[0].name: embedding.outputs[0]}, [embedding]
+    for node in graph.nodes:
+        if node.op in READS_ONLY_SHAPE or not any(tensor.name in packed for tensor in node.inputs):
+            continue
+        y = node.outputs[0]
+        if ops.is_plugin(node):
+            operands = ops.operands(node)
+            whole = all((t.name in packed) == (role in _DATA_ROLES) for role, t in operands.items())
+            require(whole, f"'{node.name}' also reads tokens from elsewhere")
+            if ops.is_plugin(node, *_ATTENTIONS, ops.Pool) and node.attrs.get("mode") != "first":
+                require(operands.get("mask") is mask, f"'{node.name}' reads padded positions")
+            ends = not ops.is_plugin(node, ops.SpanLogits) or not y.outputs
+            require(ends, f"the logits of '{node.name}' are read at padded positions")
+            nodes += [] if ops.is_plugin(node, ops.Normalize) else [node]
+        else:
+            require(_treats_tokens_alone(node, packed), f"the {node.op} node '{node.name}' may read padded positions")
+        if not ops.is_plugin(node, ops.Pool, ops.SpanLogits):
+            packed[y.name] = y
+    outputs = [tensor for tensor in packed.values() if is_output(graph, tensor)]
+    for tensor in outputs:
+        known = dtype_of(tensor) in SPELLINGS and tensor.shape and _width(tensor)
+        require(known, f"the type or width of '{tensor.name}' is not one that can be unpacked")
+    return nodes, outputs
+
+
+def _width(tensor: gs.Tensor) -> int | None:
+    """Nodes that treat tokens alone keep the width of the plugin before them."""
+    if isinstance(tensor.shape[-1], int):
+        return tensor.shape[-1]
+    data = [t for t in tensor.inputs[0].inputs if t.name and not is_constant(t)]
+    widths = [_width(t) if isinstance(t, gs.Variable) else None for t in data]
+    sizes = [t.values.size for t in tensor.inputs[0].inputs if is_constant(t)]
+    return None if None in widths else max([*filter(None, widths), *sizes])
+
+
+def remove_padding(graph: gs.Graph) -> str | None:
+    """Returns what stands in the way, if there is padding and it has to stay."""
+    embeddings = [node for node in graph.nodes if ops.is_plugin(node, ops.EmbLayerNorm)]
+    attentions = [ops.operands(node) for node in graph.nodes if ops.is_plugin(node, *_ATTENTIONS)]
+    masks = [operands["mask"] for operands in attentions if "mask" in operands]
+    if attentions and not masks:
+        return None
+    try:
+        require(masks, "no attention is fused")
+        require(len(embeddings) == 1, "the model does not have exactly one fused embedding")
+        nodes, outputs = _trace(graph, embeddings[0], masks[0])
+    except Declined as obstacle:
+        return str(obstacle)
+
+    pack = ops.Pack(mask=masks[0], keep_first=int(any(node.attrs.get("mode") == "first" for node in nodes)))
+    layout = feeding(pack, "token layout", INT32, [None, None])
+    graph.nodes.append(pack)
+    for node in nodes:
+        given = {name: value for name, value in ops.arguments(node).items() if name != "mask"}
+        changed = ops.OPS[node.op](**given, layout=layout)
+        inputs, changed.inputs = list(changed.inputs), []
+        node.inputs, node.attrs = inputs, changed.attrs
+    for tensor in outputs:
+        tensor.shape = [*tensor.shape[:-1], _width(tensor)]
+        inner = twin(tensor, "packed")
+        reroute_output(tensor, inner)
+        redirect(tensor, inner)
+        unpack = ops.Unpack(x=inner, layout=layout)
+        unpack.name, unpack.outputs = f"unpack {tensor.name}", [tensor]
+        graph.nodes.append(unpack)
+    tidy(graph)
+    return None

@@ -1,0 +1,84 @@
+"""A model in memory, and its passage to and from protobuf with the large weights left out."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+import onnx.inliner
+import onnx_graphsurgeon as gs
+
+from pipeline.plugins import ops
+from pipeline.plugins.dtypes import type_code
+
+HEAVY_BYTES = 4096
+_IR_WITH_OVERLOADS = 10
+
+Weights = dict[str, np.ndarray]
+
+
+@dataclass
+class Model:
+    graph: gs.Graph
+    metadata: dict[str, str] = field(default_factory=dict)
+
+    @staticmethod
+    def from_proto(skeleton: onnx.ModelProto, weights: Mapping[str, np.ndarray]) -> "Model":
+        """The reverse of `to_proto`."""
+        del skeleton.functions[:]
+        graph = gs.import_onnx(skeleton)
+        for tensor in graph.inputs:
+            if tensor.name in weights:
+                tensor.to_constant(weights[tensor.name])
+        graph.inputs = [tensor for tensor in graph.inputs if not isinstance(tensor, gs.Constant)]
+        return Model(graph, {entry.key: entry.value for entry in skeleton.metadata_props})
+
+    def to_proto(self, with_body: Callable[[gs.Node], bool] = lambda node: True) -> tuple[onnx.ModelProto, Weights]:
+        """A skeleton whose large weights are graph inputs, and their values. Plugin nodes get their functions."""
+        heavy = [tensor for tensor in constants(self.graph) if tensor.values.nbytes > HEAVY_BYTES]
+        weights = {tensor.name: tensor.values for tensor in heavy}
+        try:
+            for tensor in heavy:
+                tensor.values = np.empty(0, tensor.values.dtype)
+            versions = {entry.domain: entry.version for entry in self.graph.import_domains or []}
+            versions = {**versions, "": self.graph.opset}
+            if any(map(ops.is_plugin, self.graph.nodes)):
+                versions[ops.DOMAIN] = 1
+            imports = [onnx.helper.make_opsetid(*entry) for entry in versions.items()]
+            skeleton = gs.export_onnx(self.graph, opset_imports=imports)
+        finally:
+            for tensor in heavy:
+                tensor.values = weights[tensor.name]
+        for index in reversed(range(len(skeleton.graph.initializer))):
+            if skeleton.graph.initializer[index].name in weights:
+                del skeleton.graph.initializer[index]
+        declare(skeleton, weights)
+        skeleton.ir_version = max(_IR_WITH_OVERLOADS, onnx.helper.find_min_ir_version_for(imports, True))
+        onnx.helper.set_model_props(skeleton, self.metadata)
+
+        functions = {}
+        for node, proto in zip(self.graph.nodes, skeleton.graph.node, strict=True):
+            if ops.is_plugin(node) and with_body(node):
+                function = ops.OPS[node.op].function(node.attrs, self.graph.opset)
+                functions[node.op, function.overload] = function
+                proto.overload = function.overload
+        skeleton.functions.extend(functions.values())
+        return skeleton, weights
+
+    def expanded(self, chosen: Callable[[gs.Node], bool] = lambda node: True) -> "Model":
+        """A copy in which the chosen plugin nodes are replaced by their reference bodies."""
+        skeleton, weights = self.to_proto(chosen)
+        return Model.from_proto(onnx.inliner.inline_local_functions(skeleton), weights)
+
+    def copy(self) -> "Model":
+        """A graph to edit freely. The weights' memory is shared."""
+        return Model.from_proto(*self.to_proto(lambda node: False))
+
+
+def declare(skeleton: onnx.ModelProto, weights: Mapping[str, np.ndarray]) -> None:
+    for name, values in weights.items():
+        skeleton.graph.input.append(onnx.helper.make_tensor_value_info(name, type_code(values.dtype), values.shape))
+
+
+def constants(graph: gs.Graph) -> Iterator[gs.Constant]:
+    return (tensor for tensor in graph.tensors().values() if isinstance(tensor, gs.Constant))

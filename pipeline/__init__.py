@@ -1,0 +1,21 @@
+"""bertfuse: compiles BERT-family models into fused GPU engines."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+__all__ = ["BertfuseError", "Session", "compile"]
+
+if TYPE_CHECKING:
+    from pipeline.compilation import compile
+    from pipeline.plugins.errors import BertfuseError
+    from pipeline.session import Session
+
+_HOMES = {"BertfuseError": "plugins.errors", "Session": "session", "compile": "compilation"}
+
+
+def __getattr__(name: str) -> Any:
+    """Each command imports only what it uses."""
+    if name not in _HOMES:
+        raise AttributeError(f"module 'pipeline' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"pipeline.{_HOMES[name]}"), name)

@@ -1,0 +1,44 @@
+"""The backends: which one to build with, and how to open what it built."""
+
+from pathlib import Path
+
+from pipeline.backends import direct, tensorrt
+from pipeline.manifest import LOWERED, Manifest
+from pipeline.passes.reading import read_model
+from pipeline.plugins import host, library
+from pipeline.plugins.errors import BertfuseError
+from pipeline.runtime import cuda
+from pipeline.runtime.executor import Executor, Stage
+
+DIRECT, TENSORRT, RTX = "direct", "tensorrt", "tensorrt-rtx"
+
+
+def choose(wanted: str) -> tuple[str, str | None]:
+    """The backend, and why it is not TensorRT if the choice was ours."""
+    if wanted == "auto":
+        reason = cuda.why_no_gpu() or tensorrt.why_unusable(TENSORRT)
+        return (DIRECT, reason) if reason else (TENSORRT, None)
+    reason = None if wanted == DIRECT else tensorrt.why_unusable(wanted)
+    if reason := reason or (cuda.why_no_gpu() if wanted == TENSORRT else None):
+        raise BertfuseError(
+            f"the {wanted} backend cannot be used: {reason}. `--backend direct` needs neither TensorRT nor a GPU"
+        )
+    return wanted, None
+
+
+def open_engine(folder: Path, manifest: Manifest, device: cuda.Device) -> Executor:
+    if manifest.backend != RTX and manifest.arch != device.arch:
+        raise BertfuseError(
+            f"{folder} was built for {manifest.arch}, but GPU {device.index} ({device.name}) is {device.arch}: "
+            f"build it again with --arch {device.arch}"
+        )
+    stages: list[Stage]
+    with device:
+        if manifest.backend == DIRECT:
+            largest = manifest.signature.shapes_at(*map(max, zip(*manifest.profiles, strict=True)))
+            stages = direct.stages_of(
+                read_model(folder / LOWERED), host.Library(folder / library.NAME), device, largest
+            )
+        else:
+            stages = [tensorrt.load(folder, manifest, device)]
+        return Executor(stages, manifest.signature.outputs, device)

@@ -1,0 +1,163 @@
+"""The tensorrt and tensorrt-rtx backends: OnnxParser and the builder make a plan of lowered.onnx."""
+
+import functools
+import importlib
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from pipeline.backends.tensorrt_program import TensorRTProgram
+from pipeline.manifest import LOWERED, PLAN, Manifest
+from pipeline.plugins import library, ops
+from pipeline.plugins.errors import BertfuseError
+from pipeline.runtime import cuda
+from pipeline.signature import Signature
+
+_MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
+_OLDEST = (10, 7)
+_registering = threading.Lock()
+
+
+def why_unusable(backend: str) -> str | None:
+    try:
+        trt = importlib.import_module(_MODULES[backend])
+    except ImportError as error:
+        return f"{backend} cannot be imported ({error}); `pip install '.[{backend}]'` in the checkout adds it"
+    if backend == "tensorrt" and tuple(map(int, trt.__version__.split(".")[:2])) < _OLDEST:
+        return f"TensorRT {trt.__version__} is older than {'.'.join(map(str, _OLDEST))}"
+    return None
+
+
+def module_of(backend: str) -> Any:
+    if reason := why_unusable(backend):
+        raise BertfuseError(f"this engine needs {backend}: {reason}")
+    return importlib.import_module(_MODULES[backend])
+
+
+@functools.cache
+def logger_of(trt: Any) -> Any:
+    """TensorRT keeps the first logger that it is given, for the life of the process."""
+
+    class Logger(trt.ILogger):
+        def __init__(self) -> None:
+            trt.ILogger.__init__(self)
+            self.errors: list[str] = []
+
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.ERROR):
+                self.errors.append(message)
+
+        def failure(self, what: str, *details: object) -> BertfuseError:
+            said, self.errors = self.errors, []
+            return BertfuseError("\n".join([f"TensorRT could not {what}:", *map(str, details), *said]))
+
+    return Logger()
+
+
+def register_plugins(trt: Any, path: Path) -> None:
+    """Any copy of the library with this plugin version can serve every engine: the kernels are in the engines."""
+    registry = trt.get_plugin_registry()
+
+    def missing() -> list[str]:
+        return [op for op in ops.OPS if registry.get_creator(op, ops.PLUGIN_VERSION, ops.DOMAIN) is None]
+
+    with _registering:
+        known = {(c.name, c.plugin_version, c.plugin_namespace) for c in registry.all_creators}
+        if not any((op, ops.PLUGIN_VERSION, ops.DOMAIN) in known for op in ops.OPS):
+            registry.load_library(str(path.resolve()))
+        if absent := missing():
+            raise logger_of(trt).failure(f"register the plugins of {path}", f"missing: {', '.join(absent)}")
+
+
+def _monitor(trt: Any, show: Callable[[str, int, int], None]) -> Any:
+    class Monitor(trt.IProgressMonitor):
+        def __init__(self) -> None:
+            trt.IProgressMonitor.__init__(self)
+            self.steps: dict[str, int] = {}
+            self.interrupted = False
+
+        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
+            self.steps[phase_name] = num_steps
+
+        def step_complete(self, phase_name: str, step: int) -> bool:
+            try:
+                show(phase_name, step + 1, self.steps.get(phase_name, 1))
+            except KeyboardInterrupt:
+                self.interrupted = True
+            return not self.interrupted
+
+        def phase_finish(self, phase_name: str) -> None:
+            self.steps.pop(phase_name, None)
+
+    return Monitor()
+
+
+def _parse(trt: Any, builder: Any, path: Path, plugins: int) -> tuple[Any, Any]:
+    """The network, and the parser, which owns its weights."""
+    flag = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)  # from 11 on, every network is
+    network = builder.create_network(0 if flag is None else 1 << int(flag))
+    parser = trt.OnnxParser(network, logger_of(trt))
+    if not parser.parse_from_file(str(path)):
+        raise logger_of(trt).failure(f"parse {path.name}", *map(parser.get_error, range(parser.num_errors)))
+    found = sum(network.get_layer(index).type.name == "PLUGIN_V3" for index in range(network.num_layers))
+    if found != plugins:
+        raise logger_of(trt).failure(f"make plugin layers of {path.name}", f"it made {found} of {plugins}")
+    return network, parser
+
+
+def build(
+    backend: str,
+    folder: Path,
+    plugins: int,
+    signature: Signature,
+    profiles: Sequence[Sequence[int]],
+    show: Callable[[str, int, int], None],
+) -> str:
+    """Writes the plan beside the folder's lowered.onnx, which has this many plugin nodes. Returns TensorRT's version."""
+    trt = module_of(backend)
+    logger = logger_of(trt)
+    logger.errors.clear()
+    try:
+        builder = trt.Builder(logger)
+    except (TypeError, RuntimeError) as error:  # how the bindings report a null builder
+        raise logger.failure("start; check that its CUDA version suits the driver", error) from error
+    if plugins:
+        register_plugins(trt, folder / library.NAME)
+    network, _parser = _parse(trt, builder, folder / LOWERED, plugins)
+
+    config = builder.create_builder_config()
+    config.max_aux_streams = 0  # dependent launch needs the plugins on one stream
+    config.progress_monitor = monitor = _monitor(trt, show)
+    if hasattr(trt.BuilderFlag, "TF32"):
+        config.clear_flag(trt.BuilderFlag.TF32)
+    for batch, sequence in profiles:
+        profile = builder.create_optimization_profile()
+        for each in signature.inputs:
+            profile.set_shape(
+                each.name, each.shape_at(1, 1), each.shape_at(batch, sequence), each.shape_at(batch, sequence)
+            )
+        config.add_optimization_profile(profile)
+    plan = builder.build_serialized_network(network, config)
+    if monitor.interrupted:
+        raise KeyboardInterrupt
+    if plan is None:
+        raise logger.failure("build the engine")
+    (folder / PLAN).write_bytes(plan)
+    return trt.__version__
+
+
+def load(folder: Path, manifest: Manifest, device: cuda.Device) -> TensorRTProgram:
+    trt = module_of(manifest.backend)
+    if trt.__version__ != manifest.tensorrt_version:
+        raise BertfuseError(
+            f"{folder} was built with {manifest.backend} {manifest.tensorrt_version}, but this is {trt.__version__}: "
+            "build it again, or install that version"
+        )
+    logger = logger_of(trt)
+    runtime = trt.Runtime(logger)
+    if library.NAME in manifest.checksums:
+        register_plugins(trt, folder / library.NAME)
+    if (engine := runtime.deserialize_cuda_engine((folder / PLAN).read_bytes())) is None:
+        raise logger.failure(f"load {folder / PLAN}")
+    return TensorRTProgram(trt, logger, runtime, engine, manifest, device)

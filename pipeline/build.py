@@ -1,0 +1,147 @@
+"""The build stage: a fused model becomes an engine folder."""
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from pipeline import __version__, backends, files, manifest, tokenizer
+from pipeline.backends import direct, tensorrt
+from pipeline.console import progress_bar, say
+from pipeline.fuse import SOURCE, fused_from
+from pipeline.inspection import counted
+from pipeline.passes import lowering
+from pipeline.passes.model import Model
+from pipeline.plugins import host, library, ops
+from pipeline.plugins.dtypes import PRECISIONS
+from pipeline.plugins.errors import BertfuseError
+from pipeline.plugins.target import Target
+from pipeline.runtime import cuda
+from pipeline.settings import DEFAULT_BATCH, DEFAULT_SEQUENCE, Settings
+from pipeline.signature import Signature
+
+DEFAULT_ARCH = "sm_90"
+MAX_ELEMENTS = 2**31 - 1  # in one tensor: kernels index with 32 bits
+MAX_SEQUENCE = 16384
+
+
+def _target(arch: str) -> Target:
+    if arch != "auto":
+        return Target.named(arch)
+    if reason := cuda.why_no_gpu():
+        say(f"Compiling for {DEFAULT_ARCH}, since {reason}. --arch chooses another GPU.")
+    return Target.named(DEFAULT_ARCH if reason else cuda.device_at(0).arch)
+
+
+def _sizes(wanted: Sequence[int], fixed: int | None, default: int, flag: str) -> list[int]:
+    if fixed and set(wanted) - {fixed}:
+        raise BertfuseError(
+            f"the export fixed this size at {fixed}, so {flag} cannot change it: export with dynamic axes"
+        )
+    return sorted(set(wanted)) or [fixed or default]
+
+
+def _profiles(model: Model, settings: Settings) -> list[tuple[int, int]]:
+    signature = Signature.of(model.graph)
+    longest = min(signature.longest or MAX_SEQUENCE, MAX_SEQUENCE)
+    batches = _sizes(settings.batch_size, signature.fixed(0), DEFAULT_BATCH, "-b")
+    lengths = _sizes(settings.sequence_length, signature.fixed(1), min(longest, DEFAULT_SEQUENCE), "-s")
+    if lengths[-1] > longest:
+        raise BertfuseError(f"-s {lengths[-1]} is too long: this model ends at {longest} tokens")
+    widths = [node.outputs[0].shape[-1] for node in model.graph.nodes if ops.is_plugin(node, ops.FC, ops.EmbLayerNorm)]
+    if batches[-1] * lengths[-1] > (most := MAX_ELEMENTS // max(widths, default=1)):
+        raise BertfuseError(f"-b {batches[-1]} -s {lengths[-1]} is too large: this model takes {most} tokens at a time")
+    return list(itertools.product(batches, lengths))
+
+
+def _cost_notes(lowered: lowering.Lowered, backend: str) -> list[str]:
+    standard = Counter(node.op for node in lowered.model.graph.nodes if not ops.is_plugin(node))
+    if not standard or backend == backends.RTX:
+        return lowered.notes
+    where = "on the CPU, with copies to and from the GPU" if backend == backends.DIRECT else "as TensorRT's own layers"
+    return [*lowered.notes, f"these standard nodes run in FP32 {where}: {counted(standard)}"]
+
+
+def _run_once(folder: Path, fused: Model) -> None:
+    from pipeline import validate
+    from pipeline.validation.feeds import odd_feed
+    from pipeline.validation.target import Target as Built
+
+    built = Built.at(folder)
+    assert built.manifest
+    if validate.why_not_runnable(built) is None:
+        batch, sequence = built.manifest.profiles[-1]
+        validate.check(built, fused, [odd_feed(built.signature, (batch, sequence), tokenizer.load(fused.metadata))])
+        say("Ran the engine once: it agrees with the fused graph.")
+
+
+def build_into(folder: Path, fused: Model, reference: Path | None, settings: Settings) -> None:
+    """Files that are in the folder already become the engine's extras."""
+    if not any(map(ops.is_plugin, fused.graph.nodes)):
+        raise BertfuseError("nothing in the model could be fused, so there is nothing to compile: is it BERT-like?")
+    extras, profiles = files.files_in(folder), _profiles(fused, settings)
+    backend, why_direct = backends.choose(settings.backend)
+    if why_direct:
+        say(f"Using the direct backend, since {why_direct}.")
+    target, dtype = _target(settings.arch), PRECISIONS[settings.precision]
+    if backend == backends.TENSORRT and target.name != (here := cuda.device_at(0).arch):
+        raise BertfuseError(f"TensorRT builds for this machine's {here}, not for {target.name}: add --backend direct")
+
+    with progress_bar() as show:
+        if backend == backends.RTX:
+            lowered = lowering.lower_to_standard(fused, dtype)
+        else:
+            (folder / library.NAME).write_bytes(library.build_library())
+            lowered = lowering.lower(fused, dtype)
+            progress = functools.partial(show, "Compiling kernels")
+            lowering.attach_kernels(lowered.model.graph, target, *profiles[-1], progress)
+        model, version = lowered.model, None
+        model.metadata.pop(SOURCE, None)
+        tokenizer.move_to_folder(model.metadata, folder / manifest.TOKENIZER)
+        files.save_model(model, folder / manifest.LOWERED)
+        signature = Signature.of((fused if backend == backends.RTX else model).graph)
+        plugins = 0 if backend == backends.RTX else direct.rehearse(model, host.Library(folder / library.NAME))
+        if backend != backends.DIRECT:
+            version = tensorrt.build(backend, folder, plugins, signature, profiles, show)
+    for note in _cost_notes(lowered, backend):
+        say(f"This will cost speed: {note}.")
+
+    manifest.Manifest(
+        format=manifest.FORMAT,
+        bertfuse_version=__version__,
+        plugin_version=ops.PLUGIN_VERSION,
+        backend=backend,
+        tensorrt_version=version,
+        arch=target.name,
+        precision=settings.precision,
+        profiles=profiles,
+        signature=signature,
+        reference=files.relative_path(reference, folder) if reference else None,
+        checksums={name: manifest.checksum(folder / name) for name in files.files_in(folder) if name not in extras},
+        extras=extras,
+    ).save(folder)
+    _run_once(folder, fused)
+
+
+@contextmanager
+def engine_folder(output: Path, *inputs: Path | None) -> Iterator[Path]:
+    """An empty folder to build in. It becomes `output` if all goes well."""
+    for path in filter(None, inputs):
+        if path.exists() and path.resolve().is_relative_to(output.resolve()):
+            raise BertfuseError(f"{path} is an input, and {output} would replace it: choose another output with -o")
+    files.require_replaceable(output, manifest.files_of_engine(output))
+    with files.whole_folder(output) as folder:
+        yield folder
+        files.require_replaceable(output, manifest.files_of_engine(output))
+    written = manifest.Manifest.load(output)
+    shapes = ", ".join(f"{batch} x {sequence}" for batch, sequence in written.profiles)
+    say(f"Wrote {output}: {written.backend}, {written.precision}, {written.arch}, up to {shapes}.")
+
+
+def build(source: Path, output: Path, settings: Settings) -> None:
+    """An unfused file is fused on the way."""
+    fused, export = fused_from(source, settings)
+    with engine_folder(output, source, export) as folder:
+        build_into(folder, fused, export, settings)

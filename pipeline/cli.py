@@ -1,0 +1,160 @@
+"""The command line. Each command imports its stage only when it runs."""
+
+import inspect
+import json
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pipeline import __version__
+from pipeline.console import printable, say
+from pipeline.plugins.errors import BertfuseError
+from pipeline.settings import DECLARATIONS, DEFAULT_MODEL, ENGINE, EXPORTED, FUSED, Settings, resolve
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+Output = Annotated[Path, typer.Option("--output", "-o", help="Where to write.")]
+
+
+def _option(name: str, kind: Any, default: Any, text: str, *flags: str) -> inspect.Parameter:
+    annotation = Annotated[kind, typer.Option("--" + name.replace("_", "-"), *flags, help=text, show_default=False)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _options(stages: tuple[str, ...]) -> Iterator[inspect.Parameter]:
+    for name, setting in DECLARATIONS.items():
+        if setting.stage not in stages:
+            continue
+        if setting.flag_per_choice:
+            default = getattr(Settings, name)
+            for choice in setting.choices:
+                yield _option(
+                    choice, bool, False, f"{setting.help[:-1]}: {choice}{' (default)' * (choice == default)}."
+                )
+            continue
+        text = setting.help + (f" One of: {', '.join(setting.choices)}." if setting.choices else "")
+        kind = list[int] if setting.kind is list else setting.kind
+        yield _option(name, kind | None, None, text, *filter(None, [setting.short]))
+    if stages:
+        yield _option("config", str | None, None, "A TOML file or the name of a preset. Flags win over it.")
+    yield _option("verbose", bool, False, "Show the traceback of an error.")
+
+
+def _settings(arguments: dict[str, Any]) -> Settings:
+    given = {name: arguments.pop(name) or None for name in DECLARATIONS if name in arguments}
+    for name, setting in DECLARATIONS.items():
+        chosen = [choice for choice in setting.choices if setting.flag_per_choice and arguments.pop(choice, False)]
+        if len(chosen) > 1:
+            raise BertfuseError(f"choose one of {' and '.join('--' + choice for choice in chosen)}")
+        given |= {name: choice for choice in chosen}
+    return resolve(arguments.pop("config"), given)
+
+
+def command(name: str, *stages: str) -> Callable[[Callable[..., None]], None]:
+    """Registers a command. It gets the flags of these stages' settings, and their values as `settings`."""
+
+    def register(function: Callable[..., None]) -> None:
+        def run(verbose: bool, **arguments: Any) -> None:
+            try:
+                settings = {"settings": _settings(arguments)} if stages else {}
+                function(**arguments, **settings)
+            except Exception as error:
+                if verbose:
+                    raise
+                expected = isinstance(error, BertfuseError | OSError)
+                say(f"bertfuse {name}: {error if expected else f'unexpected {error!r}; --verbose shows where'}")
+                raise typer.Exit(1) from None
+
+        own = [each for each in inspect.signature(function).parameters.values() if each.name != "settings"]
+        parameters = [*own, *_options(stages)]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {each.name: each.annotation for each in parameters}
+        app.command(name, help=function.__doc__)(run)
+
+    return register
+
+
+@command("export", "export")
+def _export(
+    settings: Settings,
+    model: Annotated[str, typer.Argument(help="A Hub name or a local folder.")] = DEFAULT_MODEL,
+    output: Output = EXPORTED,
+) -> None:
+    """Export a HuggingFace model to ONNX, and check it against PyTorch."""
+    from pipeline.export import export
+
+    export(model, output, settings)
+
+
+@command("fuse", "fuse")
+def _fuse(settings: Settings, onnx: Annotated[Path, typer.Argument()] = EXPORTED, output: Output = FUSED) -> None:
+    """Fuse an ONNX file into plugin nodes."""
+    from pipeline.fuse import fuse
+
+    fuse(onnx, output, settings)
+
+
+@command("build", "fuse", "build")
+def _build(settings: Settings, onnx: Annotated[Path, typer.Argument()] = FUSED, output: Output = ENGINE) -> None:
+    """Build an engine folder from an ONNX file, fused or not."""
+    from pipeline.build import build
+
+    build(onnx, output, settings)
+
+
+@command("validate")
+def _validate(
+    target: Annotated[Path, typer.Argument(help="An engine folder or a fused ONNX file.")] = ENGINE,
+    reference: Annotated[Path | None, typer.Option(help="The unfused export, if not the recorded one.")] = None,
+    min_cosine: Annotated[
+        float | None, typer.Option(min=0.5, max=1, help="The least cosine of any token or row, if not the default.")
+    ] = None,
+) -> None:
+    """Compare an engine or a fused file with the export in onnxruntime."""
+    from pipeline.validate import validate
+
+    validate(target, reference, min_cosine)
+
+
+@command("compile", "export", "fuse", "build")
+def _compile(
+    settings: Settings,
+    model: Annotated[str, typer.Argument(help="A Hub name, a local folder or an ONNX file.")] = DEFAULT_MODEL,
+    output: Output = ENGINE,
+) -> None:
+    """Export, fuse, build and validate."""
+    from pipeline.compilation import compile_with
+
+    compile_with(model, output, settings)
+
+
+@command("inspect")
+def _inspect(
+    target: Annotated[Path, typer.Argument(help="An ONNX file or an engine folder.")] = FUSED,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show the architecture, what is fused, what is left and why, and the weight map."""
+    from pipeline import inspection
+
+    description = inspection.inspect(target)
+    print(json.dumps(description, indent=1) if as_json else printable(inspection.as_text(description)))
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"bertfuse {__version__}")
+        raise typer.Exit
+
+
+@app.callback(help="Compile BERT-family models into fused GPU engines.")
+def _root(version: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True)] = False) -> None:
+    pass
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwind, so that no partial file stays
+    app(prog_name="bertfuse")

@@ -1,0 +1,48 @@
+"""All four stages in one call."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from pipeline import backends
+from pipeline.build import build_into, engine_folder
+from pipeline.console import say
+from pipeline.fuse import fused_from
+from pipeline.inspection import describe, fusion_lines
+from pipeline.passes.reading import read_model
+from pipeline.plugins import library
+from pipeline.settings import DEFAULT_MODEL, ENGINE, EXPORTED, Settings, resolve
+from pipeline.validate import check
+from pipeline.validation.target import Target
+
+
+def compile_with(model: str, output: Path, settings: Settings) -> Path:
+    if backends.choose(settings.backend)[0] != backends.RTX:
+        library.find_compiler()  # before the export, which takes a while
+    source = Path(model)
+    with engine_folder(output, source) as folder:
+        if source.suffix != ".onnx" and not source.is_file():
+            from pipeline.export import write_export
+
+            write_export(model, source := folder / EXPORTED.name, settings)
+        fused, export = fused_from(source, settings)
+        say("\n".join(fusion_lines(describe(fused))))
+        build_into(folder, fused, export, settings)
+        report = check(Target.at(folder), read_model(export if export and export.is_file() else source))
+        say("\n".join([*report.lines(), "Passed."]))
+    return output
+
+
+def compile(
+    model: str | os.PathLike[str] = DEFAULT_MODEL,
+    output: str | os.PathLike[str] = ENGINE,
+    *,
+    config: str | Path | None = None,
+    **settings: Any,
+) -> Path:
+    """Exports, fuses, builds and validates. `model` is a Hub name, a model folder or an ONNX file.
+
+    Settings have their TOML names: task, strict, precision, batch_size, sequence_length, backend, arch.
+    Returns the engine folder, which is written only if validation passes.
+    """
+    return compile_with(os.fspath(model), Path(output), resolve(config, settings))

@@ -1,0 +1,46 @@
+"""The fuse stage: an ONNX export becomes a file of plugin nodes, with a report."""
+
+import json
+from pathlib import Path
+
+from pipeline import files, tokenizer
+from pipeline.console import say
+from pipeline.inspection import describe, fusion_lines, leftover_lines
+from pipeline.passes.fusion import fuse_model, record_of
+from pipeline.passes.model import Model
+from pipeline.passes.reading import read_model
+from pipeline.plugins.errors import BertfuseError
+from pipeline.settings import Settings
+
+SOURCE = "bertfuse.source"  # the metadata key of a fused file's export, relative to the file
+
+
+def export_of(model: Model, path: Path) -> Path | None:
+    """The unfused export that the model at this path names."""
+    return path.parent / model.metadata[SOURCE] if SOURCE in model.metadata else None
+
+
+def fused_from(source: Path, settings: Settings) -> tuple[Model, Path | None]:
+    """The fused model, and its unfused export. A fused file is taken as it is."""
+    model = read_model(source)
+    export = source if record_of(model) is None else export_of(model, source)
+    if export is source:
+        model.metadata = tokenizer.beside(source) | model.metadata
+    fuse_model(model)
+    if settings.strict and (left := leftover_lines(describe(model))):
+        raise BertfuseError("\n".join([f"--strict forbids leaving these nodes of {source} unfused:", *left]))
+    return model, export
+
+
+def fuse(source: Path, output: Path, settings: Settings) -> None:
+    files.require_onnx_target(output, source)
+    model, export = fused_from(source, settings)
+    if export is not None:
+        files.require_onnx_target(output, export)
+        model.metadata[SOURCE] = files.relative_path(export, output.parent)
+    description, report = describe(model), output.with_suffix(".report.json")
+    with files.whole_file(report) as file:
+        file.write(json.dumps(description, indent=1).encode())
+        files.save_model(model, output)
+    nothing = [] if description["plugin_nodes"] else [f"Found nothing to fuse in {source}."]
+    say("\n".join([*nothing, *fusion_lines(description), f"Wrote {output} and {report}."]))

@@ -1,0 +1,128 @@
+"""Loads a HuggingFace model for a task, with no remote code and nothing left at random values."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.utils import cached_file
+
+from pipeline import tokenizer
+from pipeline.plugins.errors import BertfuseError
+
+# For each task: the end of its architectures' names, and its outputs.
+_HEADS = {
+    "sequence-classification": ("ForSequenceClassification", ["logits"]),
+    "token-classification": ("ForTokenClassification", ["logits"]),
+    "question-answering": ("ForQuestionAnswering", ["start_logits", "end_logits"]),
+    "hidden-states": ("", ["last_hidden_state", "pooler_output"]),
+}
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model", "spiece.model")
+
+
+class Wrapper(torch.nn.Module):
+    """Tensors in and out by position, which is what the exporter wants."""
+
+    def __init__(self, model: torch.nn.Module, inputs: list[str], outputs: list[str], takes_dict: bool) -> None:
+        super().__init__()
+        self.model, self.inputs, self.outputs, self.takes_dict = model, inputs, outputs, takes_dict
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        features = dict(zip(self.inputs, tensors, strict=True))
+        results = self.model(features) if self.takes_dict else self.model(**features, return_dict=True)
+        return tuple(results[name] for name in self.outputs)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    module: Wrapper
+    task: str
+    config: Any
+    tokenizer: dict[str, str]  # as metadata; empty if the model has none
+
+
+def _attempt(name: str, what: str, load: Callable[[], Any]) -> Any:
+    try:
+        return load()
+    except Exception as error:  # each of the Hub's, the config's and the weights' libraries has its own errors
+        if "trust_remote_code" in str(error):
+            raise BertfuseError(
+                f"'{name}' needs its own Python code, which bertfuse never runs: export it yourself"
+            ) from error
+        reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        raise BertfuseError(f"cannot load the {what} of '{name}' (a Hub name or a local folder): {reason}") from error
+
+
+def _has_file(name: str, file: str) -> bool:
+    try:
+        return cached_file(name, file) is not None
+    except OSError:
+        return False
+
+
+def _task_of(name: str, config: Any) -> str:
+    task = next(task for task, (end, _) in _HEADS.items() if any(a.endswith(end) for a in config.architectures or [""]))
+    return "sentence-embedding" if task == "hidden-states" and _has_file(name, "modules.json") else task
+
+
+def _load_tokenizer(name: str) -> tuple[dict[str, str], list[str] | None]:
+    if not any(_has_file(name, file) for file in _TOKENIZER_FILES):
+        return {}, None
+    loaded = _attempt(
+        name, "tokenizer", lambda: transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        loaded.save_pretrained(folder)
+        return tokenizer.from_folder(Path(folder)), loaded.model_input_names
+
+
+def _load_head(name: str, task: str) -> tuple[torch.nn.Module, list[str]]:
+    ending, outputs = _HEADS[task]
+    options = {"trust_remote_code": False, "weights_only": True, "dtype": torch.float32, "output_loading_info": True}
+    kind = getattr(transformers, f"AutoModel{ending}")
+    model, info = _attempt(name, "weights", lambda: kind.from_pretrained(name, attn_implementation="eager", **options))
+    missing = sorted(info["missing_keys"])
+    if task == "hidden-states" and (getattr(model, "pooler", None) is None or any("pooler" in key for key in missing)):
+        outputs, missing = outputs[:1], [key for key in missing if "pooler" not in key]
+    if missing:
+        raise BertfuseError(
+            f"'{name}' has no weights for {', '.join(missing[:4])}{', ...' * (len(missing) > 4)}, "
+            f"which {task} needs: choose a model trained for it, or another --task"
+        )
+    return model, outputs
+
+
+def _load_sentence_model(name: str) -> torch.nn.Module:
+    from sentence_transformers import SentenceTransformer
+
+    _load_head(name, "hidden-states")  # sentence-transformers would fill missing weights at random
+    options = {"attn_implementation": "eager", "dtype": torch.float32}
+    return _attempt(
+        name, "modules", lambda: SentenceTransformer(name, device="cpu", trust_remote_code=False, model_kwargs=options)
+    )
+
+
+def load(name: str, task: str) -> Loaded:
+    if Path(name).is_file():
+        raise BertfuseError(f"{name} is a file: `export` takes a Hub name or a model's folder, and `fuse` an ONNX file")
+    config = _attempt(name, "config", lambda: transformers.AutoConfig.from_pretrained(name, trust_remote_code=False))
+    decodes = getattr(config, "is_decoder", False) or getattr(config, "is_encoder_decoder", False)
+    if decodes or config.model_type not in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        raise BertfuseError(
+            f"'{name}' ({config.model_type}) is a decoder or another kind of model: "
+            "bertfuse compiles text encoders such as BERT, RoBERTa, DistilBERT, ELECTRA, ALBERT and MPNet"
+        )
+    task = _task_of(name, config) if task == "auto" else task
+    metadata, produced = _load_tokenizer(name)
+    has_types = getattr(config, "type_vocab_size", 0) > 1 and (produced is None or "token_type_ids" in produced)
+    inputs = ["input_ids", "attention_mask", *["token_type_ids"] * has_types]
+    if task == "sentence-embedding":
+        module = Wrapper(_load_sentence_model(name), inputs, ["sentence_embedding"], takes_dict=True)
+    else:
+        model, outputs = _load_head(name, task)
+        module = Wrapper(model, inputs, outputs, takes_dict=False)
+    return Loaded(module.eval(), task, config, metadata)

@@ -1,0 +1,76 @@
+"""An engine folder's manifest: what is in the folder, and what it needs to run."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from pipeline.plugins.errors import BertfuseError
+from pipeline.signature import Input, Signature
+
+FORMAT = 1
+NAME = "manifest.json"
+LOWERED = "lowered.onnx"
+PLAN = "model.engine"
+TOKENIZER = "tokenizer"
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: int
+    bertfuse_version: str
+    plugin_version: str
+    backend: str
+    tensorrt_version: str | None
+    arch: str
+    precision: str
+    profiles: Sequence[Sequence[int]]  # the largest batch and sequence of each
+    signature: Signature
+    reference: str | None  # the unfused export, relative to the folder
+    checksums: Mapping[str, str]
+    extras: Sequence[str]  # files that we put in the folder and that the engine can do without
+
+    def save(self, folder: Path) -> None:
+        (folder / NAME).write_text(json.dumps(asdict(self), indent=2) + "\n", encoding="utf-8")
+
+    @staticmethod
+    def load(folder: Path) -> "Manifest":
+        path = folder / NAME
+        if not path.is_file():
+            found = f"has no {NAME}" if folder.is_dir() else "does not exist"
+            raise BertfuseError(f"{folder} {found}: make an engine folder with `bertfuse build`")
+        try:
+            fields = json.loads(path.read_bytes())
+            if fields["format"] > FORMAT:
+                raise BertfuseError(
+                    f"{folder} has format {fields['format']}, this release reads {FORMAT}: upgrade bertfuse"
+                )
+            inputs = [Input(**each) for each in fields["signature"]["inputs"]]
+            return Manifest(**{**fields, "signature": Signature(**{**fields["signature"], "inputs": inputs})})
+        except (ValueError, KeyError, TypeError) as error:
+            raise BertfuseError(f"{path} is damaged ({error!r}): build the engine again") from error
+
+    def verify(self, folder: Path) -> None:
+        for name, wanted in self.checksums.items():
+            if not (folder / name).is_file():
+                raise BertfuseError(f"{folder / name} is missing: copy the whole engine folder, or build it again")
+            if (found := checksum(folder / name)) != wanted:
+                raise BertfuseError(
+                    f"{folder / name} is damaged: its SHA-256 starts {found[:12]}, the manifest's {wanted[:12]}. "
+                    "Copy the engine folder again, or build it again"
+                )
+
+
+def files_of_engine(folder: Path) -> list[str]:
+    """The files that an earlier build left in this folder, if it is an engine."""
+    try:
+        manifest = Manifest.load(folder)
+    except BertfuseError:
+        return []
+    return [NAME, *manifest.checksums, *manifest.extras]

@@ -1,0 +1,1 @@
+"""Running on the GPU: the driver, memory, CUDA graphs and callers' tensors."""

@@ -1,0 +1,82 @@
+"""The build phase of a row of plugin nodes. It needs no GPU."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from pipeline.plugins import host
+from pipeline.plugins.dtypes import SPELLINGS, dtype_of
+from pipeline.plugins.encoding import FIELDS
+from pipeline.plugins.errors import BertfuseError
+from pipeline.plugins.plan import Code, Expr
+from pipeline.runtime import cuda
+from pipeline.runtime.program import Shapes
+
+
+class Blueprint:
+    """The plugins, and every tensor's shape in terms of the inputs'."""
+
+    def __init__(self, library: host.Library, nodes: Sequence[gs.Node], inputs: Sequence[gs.Tensor]) -> None:
+        self.nodes = nodes
+        self.slots = [tensor for node in nodes for tensor in (*node.inputs, *node.outputs)]
+        self.starts = np.cumsum([0, *(len(node.inputs) + 1 for node in nodes)])
+        self.shapes = {t.name: tuple(map(Expr.of, t.shape)) for t in self.slots if isinstance(t, gs.Constant)}
+        for index, tensor in enumerate(inputs):
+            self.shapes[tensor.name] = tuple(Expr(Code.DIMENSION, (index, axis)) for axis in range(len(tensor.shape)))
+        self.plugins = []
+        for node in nodes:
+            plugin = library.create(node.op, {name: node.attrs[name].values for name in FIELDS}).clone()
+            *given, wanted = (SPELLINGS[dtype_of(tensor)].tensorrt for tensor in (*node.inputs, *node.outputs))
+            if plugin.output_type(given) != wanted:
+                raise BertfuseError(f"the plugin '{node.name}' and the graph disagree on its output's type")
+            self.shapes[node.outputs[0].name] = plugin.output_shape([self.shapes[t.name] for t in node.inputs])
+            self.plugins.append(plugin)
+
+        # Few dimensions are distinct. `_which` tells which of them each dimension of each slot is.
+        distinct = {Expr.of(0): 0}
+        self._which = np.zeros((len(self.slots), host.MAX_RANK), int)
+        self.descriptors = np.zeros(len(self.slots), host.TENSOR)
+        for row, descriptor, tensor in zip(self._which, self.descriptors, self.slots, strict=True):
+            shape = self.shapes[tensor.name]
+            row[: len(shape)] = [distinct.setdefault(size, len(distinct)) for size in shape]
+            descriptor["dims"]["rank"], descriptor["type"] = len(shape), SPELLINGS[dtype_of(tensor)].tensorrt
+        self._distinct = list(distinct)
+
+    def sizes(self, shapes: Shapes) -> np.ndarray:
+        return np.array([size.evaluate(shapes) for size in self._distinct])[self._which]
+
+    def shape_of(self, tensor: gs.Tensor, shapes: Shapes) -> tuple[int, ...]:
+        return tuple([size.evaluate(shapes) for size in self.shapes[tensor.name]])
+
+    def configure(self, largest: Shapes) -> int:
+        """Returns the size of the workspace that all the plugins share."""
+        tensors = np.zeros(len(self.slots), host.DYNAMIC_TENSOR)
+        least, most = self.sizes(tuple((1,) * len(shape) for shape in largest)), self.sizes(largest)
+        tensors["tensor"] = self.descriptors
+        tensors["tensor"]["dims"]["sizes"] = np.where(least == most, most, -1)
+        for bound, sizes in (("min", least), ("max", most), ("opt", most)):
+            tensors[bound]["rank"], tensors[bound]["sizes"] = self.descriptors["dims"]["rank"], sizes
+        return max(
+            p.configure(tensors[a:b]) for p, a, b in zip(self.plugins, self.starts, self.starts[1:], strict=False)
+        )
+
+    def place(self, largest: Shapes, outputs: Sequence[gs.Tensor]) -> tuple[dict[str, int], int]:
+        """An offset for each inner tensor, and the room for all. Memory is reused right after its last reader."""
+        last_read = {tensor.name: index for index, node in enumerate(self.nodes) for tensor in node.inputs}
+        offsets, end = {}, 0
+        live: list[tuple[int, int, int]] = []  # start, end, last reader
+        for index, node in enumerate(self.nodes):
+            y = node.outputs[0]
+            if any(y is output for output in outputs):
+                continue
+            size, at = cuda.aligned(math.prod(self.shape_of(y, largest)) * dtype_of(y).itemsize), 0
+            live = sorted(entry for entry in live if entry[2] >= index)
+            for start, stop, _ in live:
+                if start - at >= size:
+                    break
+                at = stop
+            live.append((at, at + size, last_read.get(y.name, index)))
+            offsets[y.name], end = at, max(end, at + size)
+        return offsets, end

@@ -1,0 +1,105 @@
+"""A row of plugin nodes as a program, taken through the calls that TensorRT makes."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from pipeline.plugins import host
+from pipeline.plugins.dtypes import dtype_of
+from pipeline.runtime import cuda
+from pipeline.runtime.blueprint import Blueprint
+from pipeline.runtime.graphs import Graph, GraphCache
+from pipeline.runtime.program import Shapes, offsets_of
+
+_SHORTEST_GRAPH = 4  # nodes
+_CACHED_SHAPES = 4096
+
+
+class Chain:
+    """Nodes that touch the caller's buffers are enqueued on each run. The rows between them replay as CUDA graphs."""
+
+    def __init__(
+        self,
+        library: host.Library,
+        nodes: Sequence[gs.Node],
+        inputs: Sequence[gs.Tensor],
+        outputs: Sequence[gs.Tensor],
+        device: cuda.Device,
+    ) -> None:
+        self.inputs = {tensor.name: dtype_of(tensor) for tensor in inputs}
+        self.outputs = {tensor.name: dtype_of(tensor) for tensor in outputs}
+        self._library, self._device, self._output_tensors = library, device, outputs
+        self._blueprint = blueprint = Blueprint(library, nodes, inputs)
+        self._plugins = [plugin.reloaded().attached() for plugin in blueprint.plugins]
+        self.output_shapes = functools.lru_cache(_CACHED_SHAPES)(
+            lambda shapes: tuple(blueprint.shape_of(tensor, shapes) for tensor in outputs)
+        )
+
+        self._addresses = np.zeros(len(blueprint.slots), np.uint64)
+        self._steps = np.zeros(len(nodes), host.STEP)
+        self._steps["plugin"] = [plugin.runtime for plugin in self._plugins]
+        self._steps["tensors"] = blueprint.descriptors.ctypes.data + blueprint.starts[:-1] * host.TENSOR.itemsize
+        self._steps["addresses"] = self._addresses.ctypes.data + blueprint.starts[:-1] * self._addresses.itemsize
+        self._steps["inputs"] = np.diff(blueprint.starts) - 1
+        self._first_step = self._steps.ctypes.data
+
+        ends = [*self.inputs, *self.outputs]
+        self._bound = [(slot, ends.index(t.name)) for slot, t in enumerate(blueprint.slots) if t.name in ends]
+        inner = [not any(t.name in ends for t in (*node.inputs, *node.outputs)) for node in nodes]
+        rows = [(is_inner, len(list(group))) for is_inner, group in itertools.groupby(inner)]
+        firsts = itertools.accumulate((count for _, count in rows), initial=0)
+        self._rows = [
+            (first, count, is_inner and count >= _SHORTEST_GRAPH)
+            for first, (is_inner, count) in zip(firsts, rows, strict=False)
+        ]
+
+        weights = {tensor.name: tensor.values for tensor in blueprint.slots if isinstance(tensor, gs.Constant)}
+        offsets = offsets_of(tuple(v.shape for v in weights.values()), [v.dtype for v in weights.values()])
+        self._weights = cuda.Memory(device, offsets[-1])
+        for offset, values in zip(offsets, weights.values(), strict=False):
+            self._weights.upload(offset, values)
+        cuda.synchronize(0)  # a copy from pageable memory may return early
+        self._point({name: self._weights.address + offset for name, offset in zip(weights, offsets, strict=False)})
+        self._largest: Shapes = tuple((0,) * len(tensor.shape) for tensor in inputs)
+        self._shapes: Shapes | None = None
+
+    def _point(self, addresses: dict[str, int]) -> None:
+        for slot, tensor in enumerate(self._blueprint.slots):
+            self._addresses[slot] = addresses.get(tensor.name, self._addresses[slot])
+
+    def reserve(self, shapes: Shapes) -> None:
+        """Makes room for these shapes and all smaller ones."""
+        largest = tuple([tuple(map(max, new, old)) for new, old in zip(shapes, self._largest, strict=True)])
+        if largest != self._largest:
+            offsets, end = self._blueprint.place(largest, self._output_tensors)
+            self.memory = cuda.Memory(self._device, end + self._blueprint.configure(largest))
+            self._point({name: self.memory.address + offset for name, offset in offsets.items()})
+            self._largest, self._workspace = largest, self.memory.address + end
+            self._graphs: GraphCache[dict[int, Graph]] = GraphCache()
+
+    def _enqueue(self, first: int, count: int, stream: int) -> None:
+        self._library.enqueue(self._first_step + first * host.STEP.itemsize, count, self._workspace, stream)
+
+    def _capture(self) -> dict[int, Graph]:
+        rows = [(first, count) for first, count, replayed in self._rows if replayed]
+        return {first: Graph(self._device, functools.partial(self._enqueue, first, count)) for first, count in rows}
+
+    def enqueue(self, shapes: Shapes, addresses: Sequence[int], stream: int, replay: bool = True) -> None:
+        if shapes != self._shapes:
+            self.reserve(shapes)
+            self._blueprint.descriptors["dims"]["sizes"] = self._blueprint.sizes(shapes)
+            self._steps["shape_changed"], self._shapes = 1, shapes
+        for slot, index in self._bound:
+            self._addresses[slot] = addresses[index]
+        graphs = self._graphs.get(shapes, self._capture) if replay else None
+        if not graphs:
+            self._enqueue(0, len(self._steps), stream)
+            return
+        for first, count, replayed in self._rows:
+            if replayed:
+                graphs[first].launch(stream)
+            else:
+                self._enqueue(first, count, stream)

@@ -1,0 +1,124 @@
+"""The CUDA driver: devices, memory, streams and events, each freed with its Python object."""
+
+import ctypes
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver
+
+from pipeline.plugins.errors import BertfuseError
+
+ALIGNMENT = 256
+_Attribute = driver.CUdevice_attribute
+
+
+def checked(returned: tuple) -> Any:
+    """The value that a driver call gave after its status."""
+    if returned[0]:
+        reason = driver.cuGetErrorString(returned[0])[1] or b"unknown error"
+        raise BertfuseError(f"CUDA failed with {returned[0].name}: {reason.decode()}")
+    return returned[1] if len(returned) > 1 else None
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+@functools.cache
+def why_no_gpu() -> str | None:
+    try:
+        (status,) = driver.cuInit(0)
+    except (RuntimeError, OSError):
+        return "no NVIDIA driver is installed"
+    return f"the NVIDIA driver finds no usable GPU ({status.name})" if status else None
+
+
+class Device:
+    """A GPU's primary context, which other CUDA libraries share. `with device:` makes it current."""
+
+    def __init__(self, index: int) -> None:
+        if reason := why_no_gpu():
+            raise BertfuseError(f"an engine needs a GPU to run, and {reason}. Session also takes an ONNX file")
+        if not 0 <= index < (count := checked(driver.cuDeviceGetCount())):
+            raise BertfuseError(f"there is no GPU {index}: this machine has {count}")
+        self.index, self._handle = index, checked(driver.cuDeviceGet(index))
+        major = checked(driver.cuDeviceGetAttribute(_Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, index))
+        minor = checked(driver.cuDeviceGetAttribute(_Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, index))
+        self.arch = f"sm_{major}{minor}"
+        self.name = checked(driver.cuDeviceGetName(256, index)).split(b"\0")[0].decode()
+
+    @functools.cached_property
+    def _context(self) -> Any:
+        return checked(driver.cuDevicePrimaryCtxRetain(self._handle))
+
+    def __enter__(self) -> None:
+        checked(driver.cuCtxPushCurrent(self._context))
+
+    def __exit__(self, *_: object) -> None:
+        driver.cuCtxPopCurrent()
+
+    def own(self, owner: object, release: Callable[[Any], object], handle: Any) -> Any:
+        """Releases the handle when its owner goes, on whichever thread that happens."""
+
+        def finish() -> None:
+            with self:
+                release(handle)
+
+        weakref.finalize(owner, finish).atexit = False
+        return handle
+
+
+@functools.cache
+def device_at(index: int) -> Device:
+    return Device(index)
+
+
+class Memory:
+    def __init__(self, device: Device, size: int) -> None:
+        self.size = size
+        self.address = int(device.own(self, driver.cuMemFree, checked(driver.cuMemAlloc(max(size, 1)))))
+
+    def upload(self, offset: int, values: np.ndarray) -> None:
+        dense = np.ascontiguousarray(values)
+        checked(driver.cuMemcpyHtoD(self.address + offset, dense.ctypes.data, dense.nbytes))
+
+
+class PinnedMemory:
+    def __init__(self, device: Device, size: int) -> None:
+        self.size = size
+        self.address = int(device.own(self, driver.cuMemFreeHost, checked(driver.cuMemAllocHost(max(size, 1)))))
+        self.bytes = np.frombuffer((ctypes.c_uint8 * size).from_address(self.address), np.uint8)
+
+
+class Stream:
+    def __init__(self, device: Device) -> None:
+        created = checked(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self.handle = int(device.own(self, driver.cuStreamDestroy, created))
+
+
+class Event:
+    def __init__(self, device: Device, timed: bool = False) -> None:
+        flags = 0 if timed else driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        self.handle = device.own(self, driver.cuEventDestroy, checked(driver.cuEventCreate(flags)))
+
+    def record(self, stream: int) -> None:
+        checked(driver.cuEventRecord(self.handle, stream))
+
+    def hold(self, stream: int) -> None:
+        """Makes the stream's later work wait for what was last recorded."""
+        checked(driver.cuStreamWaitEvent(stream, self.handle, 0))
+
+
+def is_capturing(stream: int) -> bool:
+    return bool(checked(driver.cuStreamIsCapturing(stream)))
+
+
+def synchronize(stream: int) -> None:
+    checked(driver.cuStreamSynchronize(stream))
+
+
+def copy(to: int, source: int, size: int, stream: int) -> None:
+    checked(driver.cuMemcpyAsync(to, source, size, stream))

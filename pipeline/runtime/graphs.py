@@ -1,0 +1,61 @@
+"""CUDA graphs, and which shapes earn one."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
+
+from cuda.bindings import driver
+
+from pipeline.runtime.cuda import Device, Stream, checked
+
+CAPACITY = 64
+# A capture costs as much as several plain runs, so a shape must come back before it gets one.
+_SIGHTINGS_WITH_ROOM, _SIGHTINGS_TO_EVICT = 3, 64
+_MAX_COUNTED = 16384
+
+Captured = TypeVar("Captured")
+
+
+class Graph:
+    """What `enqueue` puts on a stream, to be replayed on any."""
+
+    def __init__(self, device: Device, enqueue: Callable[[int], None]) -> None:
+        stream = Stream(device)
+        checked(driver.cuStreamBeginCapture(stream.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        try:
+            enqueue(stream.handle)
+        finally:
+            ended = driver.cuStreamEndCapture(stream.handle)
+        graph = checked(ended)
+        try:
+            self._handle = device.own(self, driver.cuGraphExecDestroy, checked(driver.cuGraphInstantiate(graph, 0)))
+        finally:
+            driver.cuGraphDestroy(graph)
+
+    def launch(self, stream: int) -> None:
+        checked(driver.cuGraphLaunch(self._handle, stream))
+
+
+class GraphCache(Generic[Captured]):
+    """Keeps the captures of the most recently used shapes."""
+
+    def __init__(self) -> None:
+        self._kept: OrderedDict[Hashable, Captured] = OrderedDict()
+        self._sightings: Counter[Hashable] = Counter()
+
+    def get(self, shapes: Hashable, capture: Callable[[], Captured]) -> Captured | None:
+        """None means that this run goes without a graph."""
+        if (found := self._kept.get(shapes)) is not None:
+            self._kept.move_to_end(shapes)
+            return found
+        if len(self._sightings) >= _MAX_COUNTED:
+            self._sightings.clear()
+        self._sightings[shapes] += 1
+        full = len(self._kept) >= CAPACITY
+        if self._sightings[shapes] < (_SIGHTINGS_TO_EVICT if full else _SIGHTINGS_WITH_ROOM):
+            return None
+        if full:
+            self._kept.popitem(last=False)
+            self._sightings.clear()
+        self._kept[shapes] = capture()
+        return self._kept[shapes]

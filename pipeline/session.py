@@ -1,0 +1,99 @@
+"""Runs an engine folder on the GPU, or an ONNX file in onnxruntime."""
+
+import functools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from pipeline import backends
+from pipeline.manifest import Manifest
+from pipeline.passes import cpu
+from pipeline.passes.reading import read_model
+from pipeline.plugins.errors import BertfuseError
+from pipeline.runtime import cuda, tensors
+from pipeline.runtime.executor import Executor
+from pipeline.signature import Signature
+
+_CHECKED_SHAPES = 4096
+
+
+class Session:
+    """One model, ready to run. It may be shared between threads."""
+
+    def __init__(self, path: str | os.PathLike[str], device: int = 0) -> None:
+        path = Path(path)
+        self.manifest: Manifest | None = None
+        self._engine: Executor | cpu.InferenceSession | None
+        if path.is_file():
+            self.signature = Signature.of(read_model(path).graph)
+            self._engine = cpu.open_checked(path, optimise=True)
+        else:
+            self.manifest = Manifest.load(path)
+            self.manifest.verify(path)
+            self.signature = self.manifest.signature
+            self._engine = backends.open_engine(path, self.manifest, cuda.device_at(device))
+        self._dtypes = {each.name: each.dtype for each in self.signature.inputs}
+        check = functools.partial(
+            self.signature.require_shapes, profiles=self.manifest.profiles if self.manifest else []
+        )
+        self._require_shapes = functools.lru_cache(_CHECKED_SHAPES)(check)
+        self._libraries: dict[type, tensors.ArrayLibrary | tensors.Torch] = {}
+
+    @property
+    def input_names(self) -> list[str]:
+        return list(self._dtypes)
+
+    @property
+    def output_names(self) -> list[str]:
+        return list(self.signature.outputs)
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Outputs by name: NumPy arrays for arrays or lists, CUDA tensors of the same library for CUDA tensors.
+
+        With CUDA tensors the work is ordered on the stream and the call does not wait for it.
+        """
+        if (engine := self._engine) is None:
+            raise BertfuseError("the session is closed")
+        if not isinstance(inputs, Mapping) or inputs.keys() != self._dtypes.keys():
+            self.signature.require_names(inputs)
+        values = [inputs[name] for name in self._dtypes]
+        if any(map(tensors.on_gpu, values)):
+            return self._run_tensors(engine, inputs, values)
+        arrays = {each.name: each.checked(value) for each, value in zip(self.signature.inputs, values, strict=True)}
+        self._require_shapes(tuple([array.shape for array in arrays.values()]))
+        arrays = {name: array.astype(self._dtypes[name], copy=False) for name, array in arrays.items()}
+        if isinstance(engine, Executor):
+            return engine.run_arrays(arrays)
+        return cpu.run_checked(engine, arrays)
+
+    def _run_tensors(self, engine: object, inputs: Mapping[str, Any], values: list[Any]) -> dict[str, Any]:
+        if not isinstance(engine, Executor):
+            raise BertfuseError("an ONNX file runs on the CPU: pass NumPy arrays, or build an engine for CUDA tensors")
+        device, kind = engine.device.index, type(values[0])
+        for name, value in zip(self._dtypes, values, strict=True):
+            if type(value) is not kind or not tensors.on_gpu(value):
+                raise BertfuseError(f"the inputs must all be CUDA tensors of one type, or none: '{name}' differs")
+        if (library := self._libraries.get(kind)) is None:
+            library = self._libraries[kind] = tensors.library_of(values[0], device)
+        for each, value in zip(self.signature.inputs, values, strict=True):
+            if library.device_of(value) != device:
+                raise BertfuseError(
+                    f"the input '{each.name}' is on GPU {library.device_of(value)}, the session on {device}"
+                )
+            if not library.is_integral(value):
+                each.refuse_floats(value.dtype)
+        self._require_shapes(tuple([tuple(value.shape) for value in values]))
+        return engine.run_tensors(inputs, self._dtypes, library)
+
+    def close(self) -> None:
+        """Waits for the work in flight, and frees the GPU's memory."""
+        engine, self._engine = self._engine, None
+        if isinstance(engine, Executor):
+            engine.drain()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

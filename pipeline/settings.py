@@ -1,0 +1,108 @@
+"""Every setting, declared once. Its flag, its TOML key and its help text come from here."""
+
+import difflib
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from pipeline.plugins.errors import BertfuseError
+
+PRESETS = Path(__file__).parent / "configs"
+DEFAULT_MODEL = "google-bert/bert-base-uncased"
+DEFAULT_BATCH, DEFAULT_SEQUENCE = 32, 512
+ARTIFACTS = Path("artifacts")
+EXPORTED, FUSED, ENGINE = ARTIFACTS / "model.onnx", ARTIFACTS / "fused.onnx", ARTIFACTS / "engine"
+
+
+@dataclass(frozen=True)
+class Declaration:
+    stage: str
+    kind: type  # bool, str, or list (of positive integers)
+    help: str
+    choices: tuple[str, ...] = ()
+    short: str | None = None
+    flag_per_choice: bool = False
+
+
+def _setting(default: Any, *declaration: Any, **options: Any) -> Any:
+    return field(default=default, metadata={"declaration": Declaration(*declaration, **options)})
+
+
+TASKS = (
+    "auto",
+    "hidden-states",
+    "sentence-embedding",
+    "sequence-classification",
+    "token-classification",
+    "question-answering",
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    task: str = _setting("auto", "export", str, "What the model computes. auto reads its config.", TASKS)
+    strict: bool = _setting(False, "fuse", bool, "Fail if a Softmax or LayerNorm is left unfused.")
+    precision: str = _setting(
+        "fp16", "build", str, "The type of weights and activations.", ("fp16", "bf16", "fp32"), flag_per_choice=True
+    )
+    batch_size: tuple[int, ...] = _setting(
+        (), "build", list, f"The largest batch of a profile; repeatable. Default: {DEFAULT_BATCH}.", short="-b"
+    )
+    sequence_length: tuple[int, ...] = _setting(
+        (),
+        "build",
+        list,
+        f"The longest sequence of a profile; repeatable. Default: the model's limit, at most {DEFAULT_SEQUENCE}.",
+        short="-s",
+    )
+    backend: str = _setting(
+        "auto",
+        "build",
+        str,
+        "What runs the engine. auto takes tensorrt where it and a GPU are present, else direct.",
+        ("auto", "tensorrt", "tensorrt-rtx", "direct"),
+    )
+    arch: str = _setting("auto", "build", str, "The GPU to compile for, such as sm_90. auto takes this machine's.")
+
+
+DECLARATIONS: dict[str, Declaration] = {each.name: each.metadata["declaration"] for each in fields(Settings)}
+
+
+def _nearest(word: object, known: Iterable[str]) -> str:
+    near = difflib.get_close_matches(str(word), known := list(known), 1)
+    return f"did you mean '{near[0]}'?" if near else f"choose from {', '.join(known)}"
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name not in DECLARATIONS:
+        raise BertfuseError(f"there is no setting '{name}': {_nearest(name, DECLARATIONS)}")
+    declaration = DECLARATIONS[name]
+    if declaration.kind is list:
+        sizes = tuple(value) if isinstance(value, list | tuple) else (value,)
+        if not all(type(size) is int and size > 0 for size in sizes):
+            raise BertfuseError(f"{name} takes positive whole numbers, not {value!r}")
+        return sizes
+    if not isinstance(value, declaration.kind):
+        raise BertfuseError(f"{name} takes {'true or false' if declaration.kind is bool else 'text'}, not {value!r}")
+    if declaration.choices and value not in declaration.choices:
+        raise BertfuseError(f"{name} cannot be '{value}': {_nearest(value, declaration.choices)}")
+    return value
+
+
+def _read(config: str | Path) -> dict[str, Any]:
+    presets = {path.stem: path for path in sorted(PRESETS.glob("*.toml"))}
+    path = Path(config) if Path(config).is_file() else presets.get(str(config))
+    if path is None:
+        raise BertfuseError(f"the config '{config}' is neither a file nor a preset: {_nearest(config, presets)}")
+    try:
+        return {name: _checked(name, value) for name, value in tomllib.loads(path.read_text("utf-8-sig")).items()}
+    except (ValueError, BertfuseError) as error:
+        raise BertfuseError(f"{path} (TOML, UTF-8): {error}") from error
+
+
+def resolve(config: str | Path | None, given: Mapping[str, Any]) -> Settings:
+    """What was given wins over the config, and that over the defaults."""
+    chosen = {name: _checked(name, value) for name, value in given.items() if value is not None}
+    return Settings(**{**(_read(config) if config else {}), **chosen})

@@ -1,0 +1,51 @@
+"""Finds the first plugin node whose output leaves the reference's."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from pipeline.passes.graph import is_output, made_by, original_name
+from pipeline.passes.model import Model
+from pipeline.plugins import ops
+from pipeline.plugins.launches.tokens import LAYOUT_HEADER
+from pipeline.validation.feeds import Feed
+from pipeline.validation.judge import judge
+from pipeline.validation.runners import Arrays, ModelRunner
+
+
+def on_cpu(model: Model, feeds: Arrays) -> Arrays:
+    with ModelRunner(model) as runner:
+        return runner.infer(dict(feeds))
+
+
+def _unpacked(tokens: np.ndarray, layout: np.ndarray) -> np.ndarray:
+    """kernels/packing.py describes the layout. In a reference body it is the mask, and nothing has moved."""
+    sequence = tokens.shape[1]
+    if layout.shape[1] == sequence:
+        return tokens
+    slots = layout[:, LAYOUT_HEADER : LAYOUT_HEADER + sequence]
+    rows = tokens.reshape(-1, tokens.shape[-1])[layout[:, :1] + np.maximum(slots, 0)]
+    return np.where(slots[..., None] < 0, np.zeros_like(rows), rows)
+
+
+def first_divergence(
+    model: Model, run: Callable[[Model, Arrays], Arrays], reference: Model, feed: Feed, least_cosine: float | None
+) -> str | None:
+    """Both models are run with their inner tensors as outputs. Fusion and lowering keep those tensors' names."""
+    model, reference = model.copy(), reference.copy()
+    theirs = reference.graph.tensors()
+    ours = [y for node in model.graph.nodes for y in node.outputs if made_by(y) and original_name(y) in theirs]
+    layouts = [node.outputs[0] for node in model.graph.nodes if ops.is_plugin(node, ops.Pack)]
+    model.graph.outputs += [tensor for tensor in (*ours, *layouts) if not is_output(model.graph, tensor)]
+    reference.graph.outputs = [theirs[name] for name in dict.fromkeys(map(original_name, ours))]
+    for tensor in reference.graph.outputs:
+        tensor.dtype = tensor.dtype or np.float32
+    found, wanted = run(model, feed.arrays), on_cpu(reference, feed.arrays)
+    for tensor in ours:
+        node, values = tensor.inputs[0], found[tensor.name]
+        masked = "layout" in ops.operands(node) and not ops.is_plugin(node, ops.Pool)
+        if masked and not ops.is_plugin(node, ops.Unpack, ops.SpanLogits):
+            values = _unpacked(values, found[layouts[0].name])
+        if judge(node.name, feed, values, wanted[original_name(tensor)], least_cosine, masked).fault:
+            return node.name
+    return None

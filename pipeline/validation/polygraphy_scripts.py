@@ -1,0 +1,33 @@
+"""Our feeds and our mask-aware comparison, for `polygraphy run`.
+
+Give this file to --data-loader-script and --compare-func-script, and list the runner to judge first.
+BERTFUSE_TARGET names the engine folder or fused file. It defaults to artifacts/engine.
+"""
+
+import functools
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.settings import ENGINE
+from pipeline.validation.judge import Comparison
+from pipeline.validation.target import Target
+
+
+@functools.cache
+def _comparison() -> Comparison:
+    target = Target.at(Path(os.environ.get("BERTFUSE_TARGET", ENGINE)))
+    return target.comparison(target.feeds(on_gpu=False))
+
+
+def load_data() -> Iterator[dict[str, np.ndarray]]:
+    return (feed.arrays for feed in _comparison().feeds)
+
+
+def compare_outputs(found: Mapping[str, np.ndarray], wanted: Mapping[str, np.ndarray]) -> Mapping[str, bool]:
+    passed = _comparison()(found, wanted)
+    for verdict in _comparison().verdicts[-len(passed) :]:
+        print(f"{verdict.output} ({verdict.feed}): {verdict.fault or 'agrees'}")
+    return passed

@@ -1,0 +1,74 @@
+"""Polygraphy runners for the reference and for what is judged."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from polygraphy.backend.base import BaseRunner
+from polygraphy.backend.onnxrt import OnnxrtRunner
+from polygraphy.common import TensorMetadata
+from polygraphy.comparator import Comparator
+from polygraphy.logger import G_LOGGER
+
+from pipeline.passes import cpu
+from pipeline.passes.model import Model
+from pipeline.passes.prepare import has_narrow_weights, widen
+from pipeline.plugins.errors import BertfuseError
+from pipeline.signature import Signature
+from pipeline.validation.feeds import DISTINCT_ROWS
+from pipeline.validation.judge import Comparison
+
+Arrays = Mapping[str, np.ndarray]
+
+
+class SessionRunner(BaseRunner):
+    """Runs anything that maps feeds to outputs, such as `Session.run`."""
+
+    def __init__(self, run: Callable[[Arrays], Arrays], signature: Signature) -> None:
+        super().__init__(prefix="bertfuse")
+        self._run, self._signature = run, signature
+
+    def get_input_metadata_impl(self) -> TensorMetadata:
+        metadata = TensorMetadata()
+        for each in self._signature.inputs:
+            metadata.add(each.name, each.dtype, [size or -1 for size in each.shape])
+        return metadata
+
+    def infer_impl(self, feed_dict: Arrays) -> "OrderedDict[str, np.ndarray]":
+        start = time.perf_counter()
+        outputs = OrderedDict(self._run(feed_dict))
+        self.inference_time = time.perf_counter() - start
+        return outputs
+
+
+class ModelRunner(OnnxrtRunner):
+    """A model in onnxruntime, in FP32, with graph optimisations off."""
+
+    def __init__(self, model: Model, rows_stand_alone: bool = False) -> None:
+        if has_narrow_weights(model.graph):
+            model = model.copy()
+            widen(model.graph)
+        super().__init__(cpu.open_checked(model))
+        self._rows_stand_alone = rows_stand_alone
+
+    def infer_impl(self, feed_dict: Arrays, *args: Any, **kwargs: Any) -> Arrays:
+        batch = max(len(array) for array in feed_dict.values())
+        if not self._rows_stand_alone or batch <= DISTINCT_ROWS:
+            return self._outputs(feed_dict)
+        outputs = self._outputs({name: array[:DISTINCT_ROWS] for name, array in feed_dict.items()})
+        return OrderedDict((name, array[np.arange(batch) % DISTINCT_ROWS]) for name, array in outputs.items())
+
+    def _outputs(self, feeds: Arrays) -> Arrays:
+        try:
+            return super().infer_impl(feeds)
+        except Exception as error:  # onnxruntime's errors share no narrower base
+            raise BertfuseError(f"onnxruntime could not run the model on the test inputs: {error}") from error
+
+
+def compare(runners: Sequence[BaseRunner], comparison: Comparison) -> None:
+    """The runner to judge comes first, then the reference."""
+    with G_LOGGER.verbosity(G_LOGGER.CRITICAL):
+        results = Comparator.run(list(runners), data_loader=[feed.arrays for feed in comparison.feeds])
+        Comparator.compare_accuracy(results, compare_func=comparison)

@@ -1,0 +1,48 @@
+"""What `validate` judges: an engine folder or an ONNX file, with what it says about itself."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pipeline import tokenizer
+from pipeline.fuse import export_of
+from pipeline.manifest import LOWERED, TOKENIZER, Manifest
+from pipeline.passes.model import Model
+from pipeline.passes.reading import read_model
+from pipeline.settings import DEFAULT_SEQUENCE
+from pipeline.signature import Signature
+from pipeline.validation.feeds import PADDINGS, Feed, all_feeds
+from pipeline.validation.judge import LEAST_COSINE, Comparison
+
+_CPU_BATCH = len(PADDINGS)
+
+
+@dataclass(frozen=True)
+class Target:
+    path: Path
+    model: Model
+    manifest: Manifest | None
+    signature: Signature
+    reference: Path | None
+
+    @staticmethod
+    def at(path: Path) -> "Target":
+        if path.is_dir():
+            manifest = Manifest.load(path)
+            manifest.verify(path)
+            reference = path / manifest.reference if manifest.reference else None
+            return Target(path, read_model(path / LOWERED), manifest, manifest.signature, reference)
+        model = read_model(path)
+        return Target(path, model, None, Signature.of(model.graph), export_of(model, path))
+
+    def feeds(self, on_gpu: bool) -> list[Feed]:
+        """A large batch tests only kernels, so on the CPU a few rows stand for it."""
+        longest = min(self.signature.longest or DEFAULT_SEQUENCE, DEFAULT_SEQUENCE)
+        profiles = self.manifest.profiles if self.manifest else [(_CPU_BATCH, longest)]
+        sizes = dict.fromkeys((batch if on_gpu else min(batch, _CPU_BATCH), length) for batch, length in profiles)
+        saved = tokenizer.from_folder(self.path / TOKENIZER) if self.manifest else self.model.metadata
+        return list(all_feeds(self.signature, list(sizes), tokenizer.load(saved)))
+
+    def comparison(self, feeds: list[Feed]) -> Comparison:
+        return Comparison(
+            feeds, LEAST_COSINE[self.manifest.precision] if self.manifest else None, self.signature.unpadded
+        )

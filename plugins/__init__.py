@@ -1,0 +1,1 @@
+"""Plugin ops: their declarations, kernels, launch plans and C++ library."""

@@ -1,0 +1,257 @@
+"""What each op computes, in standard ONNX text (opset 18 and later).
+
+A body gets the node's operand roles and attributes, and writes `y`. Numeric attributes are read with `@name`.
+In a body, tokens never move: `layout`, the result of Pack, is simply the mask.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+Roles = Collection[str]
+Attributes = Mapping[str, Any]
+
+LOWEST = -3.4028234663852886e38
+
+# Each turns `linear` into `activated`.
+ACTIVATIONS = {
+    "none": "activated = Identity(linear)",
+    "relu": "activated = Relu(linear)",
+    "tanh": "activated = Tanh(linear)",
+    "gelu": """
+        wide = Cast<to=1>(linear)
+        root_half = Constant<value_float=0.70710678>()
+        inner = Mul(wide, root_half)
+        curve = Erf(inner)
+        {gate}""",
+    "gelu_tanh": """
+        wide = Cast<to=1>(linear)
+        first_order = Constant<value_float=0.79788456>()
+        third_order = Constant<value_float=0.035677408>()
+        square = Mul(wide, wide)
+        cubic = Mul(square, third_order)
+        slope = Add(cubic, first_order)
+        inner = Mul(wide, slope)
+        curve = Tanh(inner)
+        {gate}""",
+}
+_GATE = """
+    half = Constant<value_float=0.5>()
+    halved = Mul(wide, half)
+    gated = Mul(halved, curve)
+    wide_activated = Add(halved, gated)
+    activated = CastLike(wide_activated, linear)"""
+
+# Each turns `real` [batch, sequence], of ones and zeros, into each token's `share` of the result.
+_FIRST_REAL = "rank = CumSum(real, one)\n chosen = Equal(rank, unit)\n"
+_SHARE_OF_CHOSEN = "chosen_share = Cast<to=1>(chosen)\n share = Mul(chosen_share, real)"
+_TOTAL = "sum = ReduceSum({0}, axis_one)\n tiny = Constant<value_float=1e-9>()\n total = Max(sum, tiny)\n"
+_SHARES = {
+    "first_real": _FIRST_REAL + _SHARE_OF_CHOSEN,
+    "last_real": _FIRST_REAL.replace("CumSum", "CumSum<reverse=1>") + _SHARE_OF_CHOSEN,
+    "mean": _TOTAL.format("real") + "share = Div(real, total)",
+    "mean_sqrt": _TOTAL.format("real") + "root = Sqrt(total)\n share = Div(real, root)",
+    "weighted_mean": """
+        rank = CumSum(real, one)
+        begun = Min(rank, unit)
+        distance = CumSum(begun, one)
+        weight = Mul(distance, real)
+        """
+    + _TOTAL.format("weight")
+    + "share = Div(weight, total)",
+}
+POOLINGS = ("first", "max", *_SHARES)
+
+
+def _mask_of(has: Roles) -> str | None:
+    return next((role for role in ("layout", "mask") if role in has), None)
+
+
+def _normalise(x: str) -> str:
+    return f"y = LayerNormalization<axis=-1, epsilon:float=@epsilon>({x}, gamma, beta)"
+
+
+def _linear(y: str) -> str:
+    return f"""
+        weights = Transpose(kernel)
+        product = MatMul(x, weights)
+        {y} = Add(product, bias)
+    """
+
+
+def embedding(has: Roles, attributes: Attributes) -> str:
+    text = """
+        zero = Constant<value_int=0>()
+        one = Constant<value_int=1>()
+        words = Gather(word_embeddings, input_ids)
+    """
+    if "position_ids" not in has:
+        text += "offset = Constant<value_int:int=@position_offset>()\n"
+        if attributes["positions"] == "sequence":
+            text += """
+                size = Shape(input_ids)
+                length = Gather(size, one)
+                counted = Range(zero, length, one)
+            """
+        else:
+            text += """
+                wide_ids = Cast<to=7>(input_ids)
+                is_padding = Equal(wide_ids, offset)
+                is_word = Not(is_padding)
+                steps = Cast<to=7>(is_word)
+                running = CumSum(steps, one)
+                counted = Mul(running, steps)
+            """
+        text += "position_ids = Add(counted, offset)\n"
+    if "token_type_embeddings" in has:
+        text += f"""
+            types = Gather(token_type_embeddings, {"token_type_ids" if "token_type_ids" in has else "zero"})
+            typed = Add(words, types)
+        """
+    return f"""{text}
+        places = Gather(position_embeddings, position_ids)
+        sum = Add({"typed" if "token_type_embeddings" in has else "words"}, places)
+        {_normalise("sum")}"""
+
+
+def fc(has: Roles, attributes: Attributes) -> str:
+    return _linear("linear") + ACTIVATIONS[attributes["activation"]].format(gate=_GATE) + "\ny = Identity(activated)"
+
+
+def attention(has: Roles, attributes: Attributes) -> str:
+    text = """
+        zero = Constant<value_int=0>()
+        one = Constant<value_int=1>()
+        two = Constant<value_int=2>()
+        front = Constant<value_ints=[0]>()
+        kept = Constant<value_ints=[0, 0]>()
+        heads = Constant<value_int:int=@num_heads>()
+        head_axis = Unsqueeze(heads, front)
+        parts = Constant<value_ints=[3, -1]>()
+        split_shape = Concat<axis=0>(kept, head_axis, parts)
+        split = Reshape(qkv, split_shape)
+        wide = Cast<to=1>(split)
+        stacked = Transpose<perm=[3, 0, 2, 1, 4]>(wide)
+        q = Gather(stacked, zero)
+        k = Gather(stacked, one)
+        v = Gather(stacked, two)
+        k_across = Transpose<perm=[0, 1, 3, 2]>(k)
+        products = MatMul(q, k_across)
+        factor = Constant<value_float:float=@scale>()
+        scores = Mul(products, factor)
+    """
+    scores = "scores"
+    if "relative_bias" in has:
+        text += """
+            size = Shape(qkv)
+            length = Gather(size, one)
+            table_size = Shape(relative_bias)
+            span = Gather(table_size, one)
+            centre = Div(span, two)
+            keys = Range(zero, length, one)
+            back = Constant<value_ints=[1]>()
+            queries = Unsqueeze(keys, back)
+            distance = Sub(keys, queries)
+            entry = Add(distance, centre)
+            wide_table = Cast<to=1>(relative_bias)
+            by_distance = Gather<axis=1>(wide_table, entry)
+            biased = Add(scores, by_distance)
+        """
+        scores = "biased"
+    if mask := _mask_of(has):
+        text += f"""
+            real = Cast<to=9>({mask})
+            middle = Constant<value_ints=[1, 2]>()
+            real_keys = Unsqueeze(real, middle)
+            lowest = Constant<value_float={LOWEST}>()
+            masked = Where(real_keys, {scores}, lowest)
+        """
+        scores = "masked"
+    return f"""{text}
+        shares = Softmax<axis=-1>({scores})
+        mixed = MatMul(shares, v)
+        by_token = Transpose<perm=[0, 2, 1, 3]>(mixed)
+        merged_shape = Constant<value_ints=[0, 0, -1]>()
+        merged = Reshape(by_token, merged_shape)
+        y = CastLike(merged, qkv)"""
+
+
+def skip_layer_norm(has: Roles, attributes: Attributes) -> str:
+    return "sum = Add(x, skip)\n" + _normalise("sum")
+
+
+def pool(has: Roles, attributes: Attributes) -> str:
+    mode = attributes["mode"]
+    if mode == "first":
+        return "zero = Constant<value_int=0>()\n y = Gather<axis=1>(x, zero)"
+    if mask := _mask_of(has):
+        text = f"is_real = Cast<to=9>({mask})"
+    else:
+        text = "size = Shape<end=2>(x)\n is_real = ConstantOfShape<value=bool[1] {1}>(size)"
+    text += """
+        real = Cast<to=1>(is_real)
+        wide = Cast<to=1>(x)
+        one = Constant<value_int=1>()
+        unit = Constant<value_float=1.0>()
+        axis_one = Constant<value_ints=[1]>()
+        axis_two = Constant<value_ints=[2]>()
+    """
+    if mode == "max":
+        text += f"""
+            real_rows = Unsqueeze(is_real, axis_two)
+            lowest = Constant<value_float={LOWEST}>()
+            candidates = Where(real_rows, wide, lowest)
+            largest = ReduceMax<keepdims=0>(candidates, axis_one)
+            count = ReduceSum(real, axis_one)
+            any_real = Min(count, unit)
+            pooled = Mul(largest, any_real)
+        """
+    else:
+        text += f"""{_SHARES[mode]}
+            row_shares = Unsqueeze(share, axis_two)
+            weighted = Mul(wide, row_shares)
+            pooled = ReduceSum<keepdims=0>(weighted, axis_one)
+        """
+    return text + "y = CastLike(pooled, x)"
+
+
+def normalize(has: Roles, attributes: Attributes) -> str:
+    return """
+        wide = Cast<to=1>(x)
+        last = Constant<value_ints=[-1]>()
+        length = ReduceL2(wide, last)
+        floor = Constant<value_float:float=@epsilon>()
+        divisor = Max(length, floor)
+        unit = Div(wide, divisor)
+        y = CastLike(unit, x)"""
+
+
+def span_logits(has: Roles, attributes: Attributes) -> str:
+    text = "index = Constant<value_int:int=@column>()\n logits = Gather<axis=2>(x, index)\n"
+    if "layout" not in has:
+        return text + "y = Identity(logits)"
+    return f"""{text}
+        real = Cast<to=9>(layout)
+        lowest = Constant<value_float:float=@fill>()
+        y = Where(real, logits, lowest)"""
+
+
+def pack(has: Roles, attributes: Attributes) -> str:
+    return "real = Cast<to=9>(mask)\n y = Cast<to=6>(real)"
+
+
+def unpack(has: Roles, attributes: Attributes) -> str:
+    if "layout" not in has:
+        return "y = Identity(x)"
+    return """
+        real = CastLike(layout, x)
+        last = Constant<value_ints=[2]>()
+        real_rows = Unsqueeze(real, last)
+        y = Mul(x, real_rows)"""
+
+
+def fc_attention(has: Roles, attributes: Attributes) -> str:
+    return _linear("qkv") + attention(has, attributes)
+
+
+def fc_skip_layer_norm(has: Roles, attributes: Attributes) -> str:
+    return _linear("linear") + "sum = Add(linear, skip)\n" + _normalise("sum")

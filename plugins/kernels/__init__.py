@@ -1,0 +1,1 @@
+"""Triton kernels. Only the compiler process and the interpreter import these."""

@@ -1,0 +1,73 @@
+"""y = activation(x @ kernel.T + bias) on tensor cores, over the live rows."""
+
+import triton
+import triton.language as tl
+
+from pipeline.plugins.kernels.activations import activate
+from pipeline.plugins.kernels.hardware import await_inputs
+from pipeline.plugins.kernels.packing import live_rows
+
+
+@triton.jit
+def _tile(
+    source: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tensor:
+    """A block of a matrix, with zeros past its edges."""
+    if TMA:
+        block = source.load([row, column])
+    else:
+        down, across = row + tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
+        block = tl.load(source + down * WIDTH + across, (down < rows) & (across < WIDTH), 0)
+    return block
+
+
+@triton.jit
+def gemm(
+    x: tl.tensor,
+    kernel: tl.tensor,
+    bias: tl.tensor,
+    layout: tl.tensor,
+    y: tl.tensor,
+    rows: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    EXACT: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
+    PARTS: tl.constexpr,
+    TMA_LOAD: tl.constexpr,
+    TMA_STORE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """With PARTS above 1, the depth is split and y is [PARTS, rows, N], to be summed by the next kernel."""
+    await_inputs(DEPENDENT)
+    ACROSS: tl.constexpr = (N + TILE_N - 1) // TILE_N
+    STEPS: tl.constexpr = (K + TILE_K * PARTS - 1) // (TILE_K * PARTS)
+    live = live_rows(layout, rows)
+    tiles = tl.cdiv(live, TILE_M) * ACROSS * PARTS
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=TMA_STORE):
+        part = tile % PARTS
+        m, n = tile // (PARTS * ACROSS) * TILE_M, tile // PARTS % ACROSS * TILE_N
+        total = tl.zeros((TILE_M, TILE_N), tl.float32)
+        for step in range(STEPS):
+            k = (part * STEPS + step) * TILE_K
+            a = _tile(x, m, k, live, K, TILE_M, TILE_K, TMA_LOAD)
+            b = _tile(kernel, n, k, N, K, TILE_N, TILE_K, TMA_LOAD)
+            total = tl.dot(a, b.T, total, input_precision="ieee")
+        column = n + tl.arange(0, TILE_N)[None, :]
+        total += tl.load(bias + column, column < tl.where(part == 0, N, 0), 0).to(tl.float32)
+        total = activate(total, ACTIVATION, EXACT)
+        if TMA_STORE:
+            y.store([m, n], total.to(y.dtype))
+        else:
+            row = m + tl.arange(0, TILE_M)[:, None]
+            tl.store(y + (part * rows + row) * N + column, total, (row < live) & (column < N))

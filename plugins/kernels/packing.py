@@ -1,0 +1,133 @@
+"""Padding removal: the layout tensor, how it is made, and how other kernels read it.
+
+Packed tokens fill the first rows of a [batch * sequence, width] buffer, one sequence after another.
+A sequence holds its real tokens in order, which are its keys, then its token 0 if that is padding and is read.
+The layout is int32 [batch, HEADER + 2 * sequence]. Each of its rows holds:
+
+    START, LENGTH, KEYS   the sequence's first packed row, its tokens, and how many of those are real
+    TOTAL                 the tokens of all sequences (in row 0 only)
+    slots[sequence]       each position's place within the packed sequence, or -1
+    positions[sequence]   the reverse
+
+TensorRT's builder times plugins on arbitrary contents, so every reader clamps what it finds.
+Where the layout is None, tokens are in their padded places.
+"""
+
+import triton
+import triton.language as tl
+
+from pipeline.plugins.kernels.hardware import await_inputs
+
+START = tl.constexpr(0)
+LENGTH = tl.constexpr(1)
+KEYS = tl.constexpr(2)
+TOTAL = tl.constexpr(3)
+HEADER = tl.constexpr(4)
+
+
+@triton.jit
+def clamp(x: tl.tensor, most: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(x, 0), most)
+
+
+@triton.jit
+def record_of(layout: tl.tensor, b: tl.tensor, sequence: tl.tensor) -> tl.tensor:
+    return layout + b * (HEADER + 2 * sequence)
+
+
+@triton.jit
+def live_rows(layout: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    if layout is not None:
+        rows = clamp(tl.load(layout + TOTAL), rows)
+    return rows
+
+
+@triton.jit
+def span_of(layout: tl.tensor, b: tl.tensor, sequence: tl.tensor) -> tuple:
+    """Sequence b's first row, its number of tokens, and its number of keys."""
+    start, length, keys = b * sequence, sequence, sequence
+    if layout is not None:
+        record = record_of(layout, b, sequence)
+        start = clamp(tl.load(record + START), start)
+        length = clamp(tl.load(record + LENGTH), sequence)
+        keys = clamp(tl.load(record + KEYS), length)
+    return start, length, keys
+
+
+@triton.jit
+def locate(layout: tl.tensor, b: tl.tensor, position: tl.tensor, sequence: tl.tensor) -> tuple:
+    """For some positions of sequence b: their rows, whether they have one, and whether they are real."""
+    start, length, keys = span_of(layout, b, sequence)
+    slot = position
+    if layout is not None:
+        slot = tl.load(record_of(layout, b, sequence) + HEADER + position, position < sequence, -1)
+    return start + slot, (slot >= 0) & (slot < length), (slot >= 0) & (slot < keys)
+
+
+@triton.jit
+def measure(
+    mask: tl.tensor,
+    layout: tl.tensor,
+    sequence: tl.tensor,
+    KEEP_FIRST: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """Fills one sequence's record as if it were alone. `stack` then finishes a batch of several."""
+    await_inputs(DEPENDENT)
+    b = tl.program_id(0)
+    record = record_of(layout, b, sequence)
+    position = tl.arange(0, BLOCK)
+    real = (tl.load(mask + b * sequence + position, position < sequence, 0) != 0).to(tl.int32)
+    keys = tl.sum(real)
+    slot = tl.where(real != 0, tl.cumsum(real, 0) - 1, -1)
+    if KEEP_FIRST:
+        slot = tl.where((position == 0) & (real == 0), keys, slot)
+    length = tl.max(slot) + 1
+    tl.store(record + HEADER + position, slot, position < sequence)
+    tl.store(record + HEADER + sequence + slot, position, slot >= 0)
+    field = tl.arange(0, HEADER)
+    tl.store(record + field, tl.where(field == START, 0, tl.where(field == KEYS, keys, length)))
+
+
+@triton.jit
+def stack(
+    layout: tl.tensor, batch: tl.tensor, sequence: tl.tensor, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr
+) -> None:
+    await_inputs(DEPENDENT)
+    total = 0
+    for first in range(0, batch, BLOCK):
+        b = first + tl.arange(0, BLOCK)
+        record = record_of(layout, b, sequence)
+        length = tl.load(record + LENGTH, b < batch, 0)
+        tl.store(record + START, total + tl.cumsum(length, 0) - length, b < batch)
+        total += tl.sum(length)
+    tl.store(layout + TOTAL, total)
+
+
+@triton.jit
+def unpack(
+    x: tl.tensor,
+    layout: tl.tensor,
+    y: tl.tensor,
+    sequence: tl.tensor,
+    WIDTH: tl.constexpr,
+    FIRST_COLUMN: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FILL: tl.constexpr,
+    TOKENS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """Copies some columns of each real token to its padded place, in y's type."""
+    await_inputs(DEPENDENT)
+    blocks = tl.cdiv(sequence, TOKENS)
+    b = tl.program_id(0) // blocks
+    position = tl.program_id(0) % blocks * TOKENS + tl.arange(0, TOKENS)
+    row, _, real = locate(layout, b, position, sequence)
+    for first in range(0, COLUMNS, BLOCK):
+        column = first + tl.arange(0, BLOCK)[None, :]
+        values = tl.load(x + row[:, None] * WIDTH + FIRST_COLUMN + column, real[:, None] & (column < COLUMNS), 0)
+        values = tl.where(real[:, None], values.to(y.dtype.element_ty), FILL)
+        inside = (position < sequence)[:, None] & (column < COLUMNS)
+        tl.store(y + (b * sequence + position)[:, None] * COLUMNS + column, values, inside)

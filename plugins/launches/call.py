@@ -1,0 +1,29 @@
+"""What a planner knows about a node."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pipeline.plugins.plan import Buffer, Expr, Launch
+from pipeline.plugins.target import Target
+
+
+@dataclass(frozen=True)
+class Call:
+    inputs: Mapping[str, Buffer]  # by role
+    y: Buffer
+    attributes: Mapping[str, Any]
+    target: Target
+    max_rows: int  # in any profile: variants for larger shapes are left out
+    max_sequence: int
+
+    def buffers(self, *roles: str) -> dict[str, Buffer | None]:
+        """Kernel arguments named after roles. An absent operand is None, and its code is compiled out."""
+        return {role: self.inputs.get(role) for role in roles}
+
+    def changed(self, y: Buffer | None = None, **inputs: Buffer) -> "Call":
+        return replace(self, inputs={**self.inputs, **inputs}, y=y or self.y)
+
+
+def only(when: Expr, launches: Iterable[Launch]) -> list[Launch]:
+    return [replace(launch, when=when & launch.when) for launch in launches]

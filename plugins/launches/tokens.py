@@ -1,0 +1,119 @@
+"""Launches of the kernels that move or normalise rows: all but GEMM and attention."""
+
+from pipeline.plugins.launches.call import Call
+from pipeline.plugins.plan import Expr, Launch, next_power_of_two
+
+LAYOUT_HEADER = 4  # kernels/packing.py describes the layout
+# Up to this many rows, a kernel's time is its latency, which more warps to a row shorten.
+_FEW_ROWS = 1024
+
+
+def _warps_for(elements: int, per_thread: int) -> int:
+    return min(max(elements // (32 * per_thread), 1), 16)
+
+
+def pack(call: Call) -> list[Launch]:
+    batch, sequence = map(Expr.of, call.inputs["mask"].shape)
+    block = next_power_of_two(max(call.max_sequence, 32))
+    common = {"layout": call.y, "sequence": sequence}
+    measure = {**common, **call.buffers("mask"), "KEEP_FIRST": call.attributes["keep_first"], "BLOCK": block}
+    return [
+        Launch("packing.measure", batch, measure, _warps_for(block, 8)),
+        Launch("packing.stack", Expr.of(1), {**common, "batch": batch, "BLOCK": 256}, when=batch > 1),
+    ]
+
+
+def _copy(call: Call, first_column: int, columns: int, fill: float) -> list[Launch]:
+    x = call.inputs["x"]
+    batch, sequence = map(Expr.of, x.shape[:2] if "layout" in call.inputs else (1, x.rows))
+    block = min(next_power_of_two(columns), 1024)
+    tokens = min(2048 // block, 128)
+    arguments = {
+        **call.buffers("x", "layout"),
+        "y": call.y,
+        "sequence": sequence,
+        "WIDTH": x.width,
+        "FIRST_COLUMN": first_column,
+        "COLUMNS": columns,
+        "FILL": fill,
+        "TOKENS": tokens,
+        "BLOCK": block,
+    }
+    return [Launch("packing.unpack", batch * sequence.ceil_div(tokens), arguments)]
+
+
+def unpack(call: Call) -> list[Launch]:
+    return _copy(call, 0, call.y.width, 0)
+
+
+def span_logits(call: Call) -> list[Launch]:
+    return _copy(call, call.attributes["column"], 1, call.attributes["fill"])
+
+
+def embedding(call: Call) -> list[Launch]:
+    batch, sequence = map(Expr.of, call.inputs["input_ids"].shape)
+    block = next_power_of_two(call.y.width)
+    tokens = max(2048 // block, 1)
+
+    def stride_of(role: str) -> Expr:
+        """Zero where one row of ids serves the whole batch."""
+        return sequence * (Expr.of(call.inputs[role].shape[0]) > 1) if role in call.inputs else Expr.of(0)
+
+    def entries_of(role: str) -> object:
+        return call.inputs[role].shape[0] if role in call.inputs else 0
+
+    arguments = {
+        **call.buffers("input_ids", "token_type_ids", "position_ids", "gamma", "beta", "layout"),
+        **call.buffers("word_embeddings", "position_embeddings", "token_type_embeddings"),
+        "y": call.y,
+        "sequence": sequence,
+        "type_stride": stride_of("token_type_ids"),
+        "position_stride": stride_of("position_ids"),
+        "WORDS": entries_of("word_embeddings"),
+        "POSITIONS": entries_of("position_embeddings"),
+        "TYPES": entries_of("token_type_embeddings"),
+        "WIDTH": call.y.width,
+        "COUNT_IDS": call.attributes["positions"] == "ids",
+        "OFFSET": call.attributes["position_offset"],
+        "EPSILON": call.attributes["epsilon"],
+        "TOKENS": tokens,
+        "BLOCK": block,
+    }
+    return [Launch("embedding.embed", batch * sequence.ceil_div(tokens), arguments, _warps_for(tokens * block, 16))]
+
+
+def skip_layer_norm(call: Call, parts: int = 1) -> list[Launch]:
+    rows, block = call.y.rows, next_power_of_two(call.y.width)
+
+    def launch(rows_each: int, per_thread: int, when: Expr) -> Launch:
+        arguments = {
+            **call.buffers("x", "skip", "gamma", "beta", "layout"),
+            "y": call.y,
+            "rows": rows,
+            "WIDTH": call.y.width,
+            "PARTS": parts,
+            "EPSILON": call.attributes["epsilon"],
+            "ROWS": rows_each,
+            "BLOCK": block,
+        }
+        warps = _warps_for(rows_each * block, per_thread)
+        return Launch("norm.skip_layer_norm", rows.ceil_div(rows_each), arguments, warps, when=when)
+
+    if call.max_rows <= _FEW_ROWS:
+        return [launch(1, 8, rows > 0)]
+    return [launch(1, 8, rows <= _FEW_ROWS), launch(max(1024 // block, 1), 32, rows > _FEW_ROWS)]
+
+
+def pool(call: Call) -> list[Launch]:
+    batch, sequence = map(Expr.of, call.inputs["x"].shape[:2])
+    mode = call.attributes["mode"]
+    block = 1024 if mode == "first" else 128
+    sizes = {"WIDTH": call.y.width, "MODE": mode, "TOKENS": 32, "BLOCK": block}
+    arguments = {**call.buffers("x", "mask", "layout"), "y": call.y, "sequence": sequence, **sizes}
+    return [Launch("pooling.pool", batch * Expr.of(call.y.width).ceil_div(block), arguments)]
+
+
+def normalize(call: Call) -> list[Launch]:
+    block = next_power_of_two(call.y.width)
+    sizes = {"WIDTH": call.y.width, "EPSILON": call.attributes["epsilon"], "BLOCK": block}
+    return [Launch("norm.normalize", call.y.rows, {**call.buffers("x"), "y": call.y, **sizes}, _warps_for(block, 16))]

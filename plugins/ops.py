@@ -1,0 +1,104 @@
+"""Every plugin op, declared once. Nodes, ONNX functions and the library's creators come from here."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx
+import onnx.parser
+import onnx_graphsurgeon as gs
+
+from pipeline.plugins import bodies
+
+DOMAIN = "bertfuse"
+OLDEST_OPSET = 18
+# Bump this when the layout of a saved plan changes (encoding.py, csrc/plan.cpp).
+PLUGIN_VERSION = "1"
+
+MAX_ROW_WIDTH = 16384
+MAX_HEAD_SIZE = 128
+
+Widths = Mapping[str, int]
+
+
+def _row_fits(widths: Widths, attributes: bodies.Attributes) -> str | None:
+    return f"its rows are wider than {MAX_ROW_WIDTH}" if widths["y"] > MAX_ROW_WIDTH else None
+
+
+def _head_fits(widths: Widths, attributes: bodies.Attributes) -> str | None:
+    too_wide = widths["y"] // attributes["num_heads"] > MAX_HEAD_SIZE
+    return f"its heads are wider than {MAX_HEAD_SIZE}" if too_wide else None
+
+
+@dataclass(frozen=True)
+class Op:
+    """An op with one output. A node leaves out unused optional inputs, and lists the rest in `operands`."""
+
+    name: str
+    inputs: str  # roles in order; `?` marks an optional one
+    body: Callable[[bodies.Roles, bodies.Attributes], str]
+    attributes: Mapping[str, Any] = field(default_factory=dict)  # with their defaults
+    # Why the kernels cannot run a node, given the last dimension of each operand and of the output `y`.
+    limit: Callable[[Widths, bodies.Attributes], str | None] = lambda widths, attributes: None
+
+    def __call__(self, **given: Any) -> gs.Node:
+        """A node without its output, from operands and attributes by name. An operand of None is left out."""
+        roles = [role.rstrip("?") for role in self.inputs.split()]
+        operands = {role: tensor for role in roles if (tensor := given.pop(role, None)) is not None}
+        missing = {role for role in self.inputs.split() if not role.endswith("?")} - set(operands)
+        if wrong := missing | (set(given) - set(self.attributes)):
+            raise TypeError(f"{self.name}: missing or unknown {sorted(wrong)}")
+        attributes = {**self.attributes, **given, "operands": ",".join(operands)}
+        return gs.Node(self.name, attrs=attributes, inputs=list(operands.values()), domain=DOMAIN)
+
+    def function(self, attributes: bodies.Attributes, opset: int) -> onnx.FunctionProto:
+        """The reference body of a node, as the overload that its operands and text attributes select."""
+        roles = attributes["operands"].split(",")
+        text = self.body(roles, attributes)
+        declared = ", ".join([*self.attributes, "operands"])
+        overload = f"v{zlib.crc32(f'{roles}{text}'.encode()):08x}"
+        return onnx.parser.parse_function(f"""
+            <domain: "{DOMAIN}", overload: "{overload}", opset_import: ["": {opset}]>
+            {self.name} <{declared}> ({", ".join(roles)}) => (y) {{ {text} }}""")
+
+
+_NORM = {"epsilon": 1e-12}
+_ATTENTION = {"num_heads": 1, "scale": 1.0}
+
+EmbLayerNorm = Op(
+    "EmbLayerNorm",
+    "input_ids token_type_ids? position_ids? word_embeddings position_embeddings token_type_embeddings?"
+    " gamma beta layout?",
+    bodies.embedding,
+    {**_NORM, "positions": "sequence", "position_offset": 0},
+    _row_fits,
+)
+QKVToContext = Op("QKVToContext", "qkv mask? relative_bias? layout?", bodies.attention, _ATTENTION, _head_fits)
+SkipLayerNorm = Op("SkipLayerNorm", "x skip gamma beta layout?", bodies.skip_layer_norm, _NORM, _row_fits)
+FC = Op("FC", "x kernel bias layout?", bodies.fc, {"activation": "none"})
+Pool = Op("Pool", "x mask? layout?", bodies.pool, {"mode": "first"})
+Normalize = Op("Normalize", "x", bodies.normalize, _NORM, _row_fits)
+SpanLogits = Op("SpanLogits", "x layout?", bodies.span_logits, {"column": 0, "fill": bodies.LOWEST})
+
+# Only `build` writes these.
+Pack = Op("Pack", "mask", bodies.pack, {"keep_first": 0})
+Unpack = Op("Unpack", "x layout?", bodies.unpack)
+FCQKVToContext = Op("FCQKVToContext", "x kernel bias mask? relative_bias? layout?", bodies.fc_attention, _ATTENTION)
+FCSkipLayerNorm = Op("FCSkipLayerNorm", "x kernel bias skip gamma beta layout?", bodies.fc_skip_layer_norm, _NORM)
+
+OPS = {op.name: op for op in list(globals().values()) if isinstance(op, Op)}
+
+
+def is_plugin(node: gs.Node, *kinds: Op) -> bool:
+    """Whether the node is one of ours and, if kinds are given, one of those."""
+    return node.domain == DOMAIN and (not kinds or any(node.op == kind.name for kind in kinds))
+
+
+def operands(node: gs.Node) -> dict[str, gs.Tensor]:
+    return dict(zip(node.attrs["operands"].split(","), node.inputs, strict=True))
+
+
+def arguments(node: gs.Node) -> dict[str, Any]:
+    """What would make this node again."""
+    return {**operands(node), **{name: node.attrs[name] for name in OPS[node.op].attributes}}

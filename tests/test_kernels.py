@@ -1,0 +1,192 @@
+"""The kernels against the ops' reference bodies: in Triton's interpreter, and compiled on a GPU."""
+
+import importlib.metadata
+
+import numpy as np
+import pytest
+
+from pipeline.passes import lowering
+from pipeline.plugins import ops
+from pipeline.plugins.bodies import ACTIVATIONS, LOWEST, POOLINGS
+from pipeline.plugins.dtypes import PRECISIONS
+from pipeline.plugins.target import Target
+from tests.graphs import WORDS, Builder, assert_close, encoder, feeds_for, on_gpu, open_library, ragged, reference
+
+MASKS = ["11100", "00111", "10101", "11111", "00001"]
+_OLD_TRITON = tuple(map(int, importlib.metadata.version("triton").split(".")[:2])) <= (3, 6)
+_INTERPRETER = pytest.mark.skipif(_OLD_TRITON, reason="Triton 3.6's interpreter fails on loops with variable bounds")
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(("interpreter", 100), marks=_INTERPRETER, id="interpreter-tma"),
+        pytest.param(("interpreter", 86), marks=_INTERPRETER, id="interpreter-pointers"),
+        pytest.param(("gpu", None), marks=pytest.mark.gpu, id="gpu"),
+        pytest.param(("gpu", 86), marks=pytest.mark.gpu, id="gpu-as-sm_86"),
+    ]
+)
+def run(request, tmp_path):
+    where, features = request.param
+
+    def run(model, feeds, precision="fp16"):
+        batch, sequence = next(iter(feeds.values())).shape[:2]
+        if where == "gpu":
+            return on_gpu(model, open_library(tmp_path), batch, sequence, precision, features).run_arrays(feeds)
+        if precision == "bf16":
+            pytest.skip("Triton's interpreter multiplies BF16 wrongly")
+        from tests.interpreter import interpret
+
+        lowered = lowering.lower(model, PRECISIONS[precision]).model
+        return interpret(lowered, feeds, Target(features, features), batch, sequence)
+
+    return run
+
+
+def assert_runs_right(run, model, feeds, precision="fp16", tolerance=4e-3, packed=True):
+    found, wanted = run(model, feeds, precision), reference(model, feeds)
+    for name in wanted:
+        assert_close(found[name], wanted[name], feeds.get("attention_mask") if packed else None, tolerance)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 4e-3), ("bf16", 3e-2), ("fp32", 1e-5)])
+def test_right_left_and_holed_masks(run, precision, tolerance):
+    assert_runs_right(run, encoder(), feeds_for(MASKS), precision, tolerance)
+
+
+@pytest.mark.parametrize("lengths", [(1,), (7, 3, 1), (4, 4, 4, 4), (129, 64, 65)])
+def test_lengths_at_tile_edges(run, lengths):
+    assert_runs_right(run, encoder(32, 1), feeds_for(ragged(*lengths)))
+
+
+@pytest.mark.parametrize(("width", "heads"), [(78, 3), (50, 5), (128, 1)])
+def test_awkward_widths(run, width, heads):
+    assert_runs_right(run, encoder(width, heads, wider=1), feeds_for(MASKS[:3]))
+
+
+def test_row_without_real_token_is_finite_and_harms_no_other(run):
+    model, feeds = encoder(), feeds_for(["11100", "00000", "01111"])
+    found, wanted = run(model, feeds), reference(model, feeds)
+    assert np.isfinite(found["pooled"]).all()
+    assert_close(found["hidden"], wanted["hidden"], feeds["attention_mask"])
+    assert_close(found["pooled"][::2], wanted["pooled"][::2])
+
+
+@pytest.mark.parametrize("bad", [-1, WORDS, 2**32 + 5])
+def test_bad_id_gives_nan_for_its_sequence_alone(run, bad):
+    model, feeds = encoder(activation="relu"), feeds_for(MASKS[:3])
+    wanted = reference(model, feeds)
+    feeds["input_ids"][1, 3] = feeds["input_ids"][0, 4] = bad  # the second lies under padding
+    found = run(model, feeds)
+    assert np.isnan(found["hidden"][1, 2:]).all()
+    assert np.isnan(found["pooled"][1]).all()
+    assert_close(found["hidden"][::2], wanted["hidden"][::2], feeds["attention_mask"][::2])
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 1.5e-3), ("fp32", 2e-6)])
+def test_activations(run, activation, precision, tolerance):
+    b = Builder()
+    node = ops.FC(
+        x=b.input("x", np.float32, 16), kernel=b.constant(np.eye(16)), bias=b.constant([0] * 16), activation=activation
+    )
+    model = b.model(y=b.add(node, None, None, 16))
+    points = np.concatenate([np.linspace(-9, 9, 1020), [-6e4, -300, 300, 6e4]]).astype(np.float16).astype(np.float32)
+    feeds = {"x": points.reshape(2, -1, 16)}
+    np.testing.assert_allclose(run(model, feeds, precision)["y"], reference(model, feeds)["y"], tolerance, tolerance)
+
+
+@pytest.mark.parametrize(("rows", "n", "k"), [(1, 2, 64), (65, 9, 40), (130, 264, 72), (12000, 128, 16)])
+def test_gemm_edges(run, rows, n, k):
+    b = Builder()
+    model = b.model(y=b.fc(b.fc(b.input("x", np.float32, k), n), 8))
+    assert_runs_right(run, model, {"x": b.weight(1, rows, k, scale=1).values})
+
+
+def test_split_depth_is_summed_by_the_norm(run):
+    b = Builder()
+    x, skip = b.input("x", np.float32, 1600), b.input("skip", np.float32, 40)
+    model = b.model(y=b.add(ops.SkipLayerNorm(x=b.fc(x, 40), skip=skip, **b.norm(40)), None, None, 40))
+    assert_runs_right(run, model, {"x": b.weight(2, 3, 1600, scale=1).values, "skip": b.weight(2, 3, 40).values})
+
+
+@pytest.mark.parametrize(
+    ("row", "normal", "precision"),
+    [
+        ([8000, -8000] * 384, [1, -1] * 384, "fp16"),
+        ([256] * 767 + [255], [0.036108] * 767 + [-27.6948], "fp16"),
+        ([100.1] * 768, [0] * 768, "fp16"),
+        ([100.1] * 768, [0] * 768, "fp32"),
+    ],
+)
+def test_layer_norm_on_hard_rows(run, row, normal, precision):
+    b = Builder()
+    x, skip = b.input("x", np.float32, 768), b.input("skip", np.float32, 768)
+    node = ops.SkipLayerNorm(x=x, skip=skip, gamma=b.constant([1] * 768), beta=b.constant([0.25] * 768), epsilon=1e-12)
+    feeds = {"x": np.float32(row).reshape(1, 1, -1), "skip": np.zeros((1, 1, 768), np.float32)}
+    found = run(b.model(y=b.add(node, None, None, 768)), feeds, precision)["y"]
+    np.testing.assert_allclose(found.ravel() - 0.25, normal, rtol=5e-4, atol=3e-4)
+
+
+def test_scores_past_the_range_of_fp16(run):
+    b = Builder()
+    node = ops.QKVToContext(qkv=b.input("qkv", np.float32, 96), num_heads=1, scale=0.125)
+    model, feeds = b.model(y=b.add(node, None, None, 32)), {"qkv": b.weight(2, 9, 96, scale=400).values}
+    assert_runs_right(run, model, feeds)
+
+
+def test_relative_bias_follows_the_padded_positions(run):
+    b = Builder()
+    x = b.layer(b.embedding(32, 9), 2, b.input("attention_mask"), relative_bias=b.weight(2, 17, scale=2))
+    assert_runs_right(run, b.model(hidden=x), feeds_for(MASKS))
+
+
+def test_positions_from_ids_and_token_types(run):
+    b = Builder()
+    types = {"token_type_ids": b.input("types", np.int32), "token_type_embeddings": b.weight(2, 32)}
+    x = b.embedding(32, 80, positions="ids", position_offset=1, **types)
+    feeds = feeds_for(ragged(70, 5)[:, ::-1])
+    feeds["input_ids"][:, ::3] = 1
+    feeds["types"] = b.random.integers(0, 2, (2, 70), np.int32)
+    assert_runs_right(run, b.model(hidden=b.layer(x, 1, b.input("attention_mask"))), feeds)
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_explicit_positions(run, rows):
+    b = Builder()
+    positions = b.input("positions")
+    positions.shape = [None, "sequence"]
+    model = b.model(hidden=b.embedding(32, position_ids=positions))
+    feeds = {"input_ids": feeds_for(MASKS)["input_ids"], "positions": b.random.integers(0, 512, (rows, 5))}
+    assert_runs_right(run, model, feeds)
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_poolings(run, packed):
+    """An unmasked mean reads padded positions, so they are computed too."""
+    b = Builder()
+    x, mask = b.embedding(32), b.input("attention_mask")
+    x = b.layer(x, 1, mask)
+    outputs = {mode: b.pool(x, mode, None if mode == "first" else mask) for mode in POOLINGS}
+    outputs["unit"] = b.add(ops.Normalize(x=outputs["mean"]), None, 32)
+    if not packed:
+        outputs |= {"unmasked": b.pool(x, "mean"), "hidden": x}
+    masks = [row + "0" * 30 + row[::-1] for row in MASKS]
+    assert_runs_right(run, b.model(**outputs), feeds_for(masks), packed=packed)
+
+
+def test_classifier_skips_the_last_layers_other_tokens(run):
+    b = Builder()
+    x = b.layer(b.embedding(32), 1, b.input("attention_mask"))
+    assert_runs_right(run, b.model(logits=b.fc(b.pool(x, "first"), 3)), feeds_for(MASKS))
+
+
+def test_span_logits_are_lowest_at_padding(run):
+    b = Builder()
+    logits = b.fc(b.layer(b.embedding(32), 1, b.input("attention_mask")), 2)
+    model = b.model(
+        **{n: b.add(ops.SpanLogits(x=logits, column=i), None, None) for i, n in enumerate(["start", "end"])}
+    )
+    feeds = feeds_for(MASKS)
+    found, wanted = run(model, feeds), reference(model, feeds)
+    for name in wanted:
+        np.testing.assert_allclose(found[name], np.where(feeds["attention_mask"], wanted[name], LOWEST), atol=5e-3)
