@@ -29,6 +29,7 @@ def fold_constants(node: gs.Node, y: gs.Variable, graph: gs.Graph, probe: Probe,
 @rule(any_of(["Cast", "CastLike", "Reshape", "Expand", "Flatten", "Concat"], x).named("node"))
 def drop_no_op(x: gs.Tensor, y: gs.Variable, node: gs.Node, probe: Probe) -> gs.Tensor:
     require(all(sample.kind(x) == sample.kind(y) for sample in probe.samples), "it changes the shape or type")
+    probe.bypass(y, x)
     return x
 
 

@@ -44,6 +44,13 @@ def redirect(old: gs.Tensor, new: gs.Tensor, nodes: Iterable[gs.Node] | None = N
         node.inputs = [new if tensor is old else tensor for tensor in node.inputs]
 
 
+def change(node: gs.Node, **arguments: object) -> None:
+    """Sets operands or attributes of a plugin node. An operand of None is removed."""
+    changed = ops.OPS[node.op](**{**ops.arguments(node), **arguments})
+    inputs, changed.inputs = list(changed.inputs), []
+    node.inputs, node.attrs = inputs, changed.attrs
+
+
 def cast(x: gs.Tensor, y: gs.Variable, dtype: np.dtype) -> gs.Node:
     return gs.Node("Cast", f"cast to {y.name}", {"to": type_code(dtype)}, [x], [y])
 

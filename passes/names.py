@@ -76,7 +76,7 @@ def assign_names(graph: gs.Graph, ledger: Ledger) -> dict[str, Origin]:
                 continue
             suffix = _WEIGHT_SUFFIXES.get((role, operand), operand)
             name = f"l{repeats.get(layer or 0, layer)}_{role}_{suffix}"
-            if layer is None or name not in named or named[name].values is not tensor.values:
+            if layer is None or name not in named or origins[name] != ledger.origin(tensor):
                 name = f"{node.name}_{suffix}"
                 name += "_weight" * (name in ends)
                 named[name], origins[name] = gs.Constant(name, tensor.values), ledger.origin(tensor)

@@ -72,6 +72,12 @@ class Probe:
         names = frozenset().union(*(self._sources.get(tensor.name, ()) for tensor in tensors))
         return [tensor for name, tensor in self._inputs.items() if name in names]
 
+    def bypass(self, y: gs.Tensor, x: gs.Tensor) -> None:
+        """Notes that y is always x, so that data of any shape passes from one to the other."""
+        self.maker[y.name] = Step.of(
+            gs.Node("Identity", inputs=[gs.Variable(x.name)], outputs=[gs.Variable(y.name)]), self.graph.opset
+        )
+
     def once(self, key: Hashable, work: Callable[[], Any]) -> Any:
         """Layers repeat one another, so most questions have been asked before."""
         if key not in self._memory:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from pipeline import __version__, backends, files, manifest, tokenizer
+from pipeline import __version__, backends, files, manifest, tokenizer, tuning
 from pipeline.backends import direct, tensorrt
 from pipeline.console import progress_bar, say
 from pipeline.fuse import SOURCE, fused_from
@@ -24,7 +24,6 @@ from pipeline.signature import Signature
 
 DEFAULT_ARCH = "sm_90"
 MAX_ELEMENTS = 2**31 - 1  # in one tensor: kernels index with 32 bits
-MAX_SEQUENCE = 16384
 
 
 def _target(arch: str) -> Target:
@@ -45,7 +44,7 @@ def _sizes(wanted: Sequence[int], fixed: int | None, default: int, flag: str) ->
 
 def _profiles(model: Model, settings: Settings) -> list[tuple[int, int]]:
     signature = Signature.of(model.graph)
-    longest = min(signature.longest or MAX_SEQUENCE, MAX_SEQUENCE)
+    longest = min(signature.longest or ops.MAX_SEQUENCE, ops.MAX_SEQUENCE)
     batches = _sizes(settings.batch_size, signature.fixed(0), DEFAULT_BATCH, "-b")
     lengths = _sizes(settings.sequence_length, signature.fixed(1), min(longest, DEFAULT_SEQUENCE), "-s")
     if lengths[-1] > longest:
@@ -96,7 +95,14 @@ def build_into(folder: Path, fused: Model, reference: Path | None, settings: Set
             (folder / library.NAME).write_bytes(library.build_library())
             lowered = lowering.lower(fused, dtype)
             progress = functools.partial(show, "Compiling kernels")
-            lowering.attach_kernels(lowered.model.graph, target, *profiles[-1], progress)
+            timings = tuning.TimingCache(
+                Path(settings.timing_cache_file) if settings.timing_cache_file else None, settings.tune
+            )
+            if settings.tune:
+                tuning.tune(
+                    timings, lowered.model.graph, target, profiles[-1], host.Library(folder / library.NAME), show
+                )
+            lowering.attach_kernels(lowered.model.graph, target, *profiles[-1], progress, timings.choose)
         model, version = lowered.model, None
         model.metadata.pop(SOURCE, None)
         tokenizer.move_to_folder(model.metadata, folder / manifest.TOKENIZER)

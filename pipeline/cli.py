@@ -144,6 +144,28 @@ def _inspect(
     print(json.dumps(description, indent=1) if as_json else printable(inspection.as_text(description)))
 
 
+@command("bench")
+def _bench(
+    engine: Annotated[Path, typer.Argument(help="An engine folder.")] = ENGINE,
+    batch_size: Annotated[list[int] | None, typer.Option("--batch-size", "-b", min=1, help="Repeatable.")] = None,
+    sequence_length: Annotated[
+        list[int] | None, typer.Option("--sequence-length", "-s", min=1, help="Repeatable.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(min=0.01, help="How long to time each shape.")] = 1.0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    plot: Annotated[Path | None, typer.Option(help="Also draw the results, as a .png, .svg or .pdf file.")] = None,
+) -> None:
+    """Time an engine: latency, throughput, GPU memory and time per plugin."""
+    from pipeline import bench, bench_report
+
+    if plot:
+        bench_report.require_plot_target(plot)
+    results = bench.bench(engine, batch_size or [], sequence_length or [], seconds)
+    print(json.dumps(results, indent=1) if as_json else printable(bench_report.as_text(results)))
+    if plot:
+        bench_report.draw(results, plot)
+
+
 def _show_version(wanted: bool) -> None:
     if wanted:
         print(f"bertfuse {__version__}")

@@ -42,7 +42,7 @@ def compile(
 ) -> Path:
     """Exports, fuses, builds and validates. `model` is a Hub name, a model folder or an ONNX file.
 
-    Settings have their TOML names: task, strict, precision, batch_size, sequence_length, backend, arch.
+    Settings have their TOML names, such as task, precision, batch_size, sequence_length and backend.
     Returns the engine folder, which is written only if validation passes.
     """
     return compile_with(os.fspath(model), Path(output), resolve(config, settings))

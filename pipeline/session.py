@@ -1,5 +1,6 @@
 """Runs an engine folder on the GPU, or an ONNX file in onnxruntime."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ from typing import Any, Self
 from pipeline import backends
 from pipeline.manifest import Manifest
 from pipeline.passes import cpu
+from pipeline.passes.fusion import fuse_model
 from pipeline.passes.reading import read_model
 from pipeline.plugins.errors import BertfuseError
 from pipeline.runtime import cuda, tensors
@@ -16,6 +18,14 @@ from pipeline.runtime.executor import Executor
 from pipeline.signature import Signature
 
 _CHECKED_SHAPES = 4096
+
+
+def _signature_of_file(path: Path) -> Signature:
+    """Fusing a copy in memory tells each input's role and limit for certain."""
+    model = read_model(path)
+    with contextlib.suppress(BertfuseError):  # onnxruntime also runs files that we refuse to fuse
+        fuse_model(model)
+    return Signature.of(model.graph)
 
 
 class Session:
@@ -26,7 +36,7 @@ class Session:
         self.manifest: Manifest | None = None
         self._engine: Executor | cpu.InferenceSession | None
         if path.is_file():
-            self.signature = Signature.of(read_model(path).graph)
+            self.signature = _signature_of_file(path)
             self._engine = cpu.open_checked(path, optimise=True)
         else:
             self.manifest = Manifest.load(path)

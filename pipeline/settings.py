@@ -65,6 +65,10 @@ class Settings:
         ("auto", "tensorrt", "tensorrt-rtx", "direct"),
     )
     arch: str = _setting("auto", "build", str, "The GPU to compile for, such as sm_90. auto takes this machine's.")
+    tune: bool = _setting(
+        False, "build", bool, "Time GEMM tiles on this GPU, and keep the winners in the timing cache."
+    )
+    timing_cache_file: str = _setting("", "build", str, "The timing cache to read and, with --tune, to update.")
 
 
 DECLARATIONS: dict[str, Declaration] = {each.name: each.metadata["declaration"] for each in fields(Settings)}

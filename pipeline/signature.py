@@ -54,7 +54,7 @@ class Input:
         if self.limit is not None and array.size:
             if kind == "f":
                 wrong = array[(array != 0) & (array != 1)]
-            elif array.view(array.dtype.str.replace("i", "u")).max() >= self.limit:  # negatives become huge
+            elif array.min() < 0 or array.max() >= self.limit:
                 wrong = array[(array < 0) | (array >= self.limit)]
             else:
                 return array

@@ -70,10 +70,10 @@ def _normalise(x: str) -> str:
     return f"y = LayerNormalization<axis=-1, epsilon:float=@epsilon>({x}, gamma, beta)"
 
 
-def _linear(y: str) -> str:
+def _linear(y: str, x: str = "x") -> str:
     return f"""
         weights = Transpose(kernel)
-        product = MatMul(x, weights)
+        product = MatMul({x}, weights)
         {y} = Add(product, bias)
     """
 
@@ -113,8 +113,8 @@ def embedding(has: Roles, attributes: Attributes) -> str:
         {_normalise("sum")}"""
 
 
-def fc(has: Roles, attributes: Attributes) -> str:
-    return _linear("linear") + ACTIVATIONS[attributes["activation"]].format(gate=_GATE) + "\ny = Identity(activated)"
+def fc(has: Roles, attributes: Attributes, x: str = "x") -> str:
+    return _linear("linear", x) + ACTIVATIONS[attributes["activation"]].format(gate=_GATE) + "\ny = Identity(activated)"
 
 
 def attention(has: Roles, attributes: Attributes) -> str:
@@ -249,9 +249,31 @@ def unpack(has: Roles, attributes: Attributes) -> str:
         y = Mul(x, real_rows)"""
 
 
+# Folding has centred the kernel's rows, so the mean of x need not be taken away.
+_SCALED_X = """
+    x_width = Shape<start=-1>(x)
+    x_ones = ConstantOfShape<value=float[1] {1}>(x_width)
+    x_normal, x_mean, x_gain = LayerNormalization<axis=-1, epsilon:float=@epsilon>(x, x_ones)
+    scaled_x = Mul(x, x_gain)
+"""
+
+
+def norm_fc(has: Roles, attributes: Attributes) -> str:
+    return _SCALED_X + fc(has, attributes, "scaled_x")
+
+
 def fc_attention(has: Roles, attributes: Attributes) -> str:
-    return _linear("qkv") + attention(has, attributes)
+    projection = _SCALED_X + _linear("qkv", "scaled_x") if attributes["normalizes"] else _linear("qkv")
+    return projection + attention(has, attributes)
 
 
-def fc_skip_layer_norm(has: Roles, attributes: Attributes) -> str:
-    return _linear("linear") + "sum = Add(linear, skip)\n" + _normalise("sum")
+def fc_skip(has: Roles, attributes: Attributes) -> str:
+    if "skip_gamma" not in has:
+        return _linear("linear") + "y = Add(linear, skip)"
+    return f"""{_linear("linear")}
+        normal = LayerNormalization<axis=-1, epsilon:float=@epsilon>(skip, skip_gamma)
+        y = Add(linear, normal)"""
+
+
+def finish_norm(has: Roles, attributes: Attributes) -> str:
+    return _normalise("x")

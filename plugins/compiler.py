@@ -47,7 +47,7 @@ def job_of(launch: Launch, target: Target) -> str:
         else:
             constants[name] = value
     constants["DEPENDENT"] = target.has_dependent_launch
-    options = {"num_warps": launch.warps, "num_stages": launch.stages}
+    options = {"num_warps": launch.warps, "num_stages": launch.stages, "maxnreg": launch.registers}
     return json.dumps([launch.kernel, signature, constants, options, target.capability])
 
 

@@ -1,5 +1,6 @@
 """One compiler process: reads a cache key and a job a line, stores the binary, and answers with any error."""
 
+import dataclasses
 import importlib
 import json
 import os
@@ -9,8 +10,22 @@ import traceback
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon._runtime import GluonASTSource
 
 from pipeline.plugins import cache
+
+
+def _frozen(values: dict) -> object:
+    return dataclasses.make_dataclass("Config", list(values), frozen=True)(*map(gl.constexpr, values.values()))
+
+
+def _laid_out(kind: str) -> str:
+    """Gluon wants to be told a descriptor's layout in shared memory. Its kernels here move 16-bit elements."""
+    if not kind.startswith("tensordesc"):
+        return kind
+    block = json.loads(kind[kind.index("[") : -1])
+    return f"{kind[:-1]},{gl.NVMMASharedLayout(min(2 * block[-1], 128), 16, len(block))!r}>"
 
 
 def compile_job(job: str) -> bytes:
@@ -19,7 +34,11 @@ def compile_job(job: str) -> bytes:
     kernel = getattr(importlib.import_module(f"pipeline.plugins.kernels.{module}"), function)
     signature = {argument: types.get(argument, "constexpr") for argument in kernel.arg_names}
     aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind.startswith("*")}
-    source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
+    constants = {name: _frozen(value) if isinstance(value, dict) else value for name, value in constants.items()}
+    if kernel.is_gluon():
+        source = GluonASTSource(kernel, {name: _laid_out(kind) for name, kind in signature.items()}, constants, aligned)
+    else:
+        source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
     compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
     metadata = compiled.metadata
     assert not metadata.global_scratch_size, "a plan cannot give Triton scratch memory"
@@ -47,9 +66,10 @@ def main() -> None:
         try:
             cache.store(key, compile_job(job))
             failure = None
-        except Exception:
-            failure = traceback.format_exc()
+        except Exception as error:
+            failure = "".join(traceback.format_exception(error, limit=0))
         print(json.dumps(failure), file=answers, flush=True)
+    os._exit(0)  # at a normal exit, Triton's bindings print a list of the objects that they still hold
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ PLUGIN_VERSION = "1"
 
 MAX_ROW_WIDTH = 16384
 MAX_HEAD_SIZE = 128
+MAX_SEQUENCE = 16384
 
 Widths = Mapping[str, int]
 
@@ -63,20 +64,21 @@ class Op:
             {self.name} <{declared}> ({", ".join(roles)}) => (y) {{ {text} }}""")
 
 
+# Only `build` gives a node `layout` (lowering/packing.py) or `upcoming` (lowering/lookahead.py).
 _NORM = {"epsilon": 1e-12}
 _ATTENTION = {"num_heads": 1, "scale": 1.0}
 
 EmbLayerNorm = Op(
     "EmbLayerNorm",
     "input_ids token_type_ids? position_ids? word_embeddings position_embeddings token_type_embeddings?"
-    " gamma beta layout?",
+    " gamma beta upcoming? layout?",
     bodies.embedding,
     {**_NORM, "positions": "sequence", "position_offset": 0},
     _row_fits,
 )
 QKVToContext = Op("QKVToContext", "qkv mask? relative_bias? layout?", bodies.attention, _ATTENTION, _head_fits)
 SkipLayerNorm = Op("SkipLayerNorm", "x skip gamma beta layout?", bodies.skip_layer_norm, _NORM, _row_fits)
-FC = Op("FC", "x kernel bias layout?", bodies.fc, {"activation": "none"})
+FC = Op("FC", "x kernel bias upcoming? layout?", bodies.fc, {"activation": "none"})
 Pool = Op("Pool", "x mask? layout?", bodies.pool, {"mode": "first"})
 Normalize = Op("Normalize", "x", bodies.normalize, _NORM, _row_fits)
 SpanLogits = Op("SpanLogits", "x layout?", bodies.span_logits, {"column": 0, "fill": bodies.LOWEST})
@@ -84,8 +86,17 @@ SpanLogits = Op("SpanLogits", "x layout?", bodies.span_logits, {"column": 0, "fi
 # Only `build` writes these.
 Pack = Op("Pack", "mask", bodies.pack, {"keep_first": 0})
 Unpack = Op("Unpack", "x layout?", bodies.unpack)
-FCQKVToContext = Op("FCQKVToContext", "x kernel bias mask? relative_bias? layout?", bodies.fc_attention, _ATTENTION)
-FCSkipLayerNorm = Op("FCSkipLayerNorm", "x kernel bias skip gamma beta layout?", bodies.fc_skip_layer_norm, _NORM)
+# A deferred LayerNorm: FCSkip gives the sum before it, and the sum's readers normalise. `epsilon` is always that
+# of the sum that a node reads. A sum's own gamma and beta are folded into its readers, and noted for `validate`.
+FCSkip = Op("FCSkip", "x kernel bias skip skip_gamma? upcoming? layout?", bodies.fc_skip, {**_NORM, "own_norm": None})
+NormFC = Op("NormFC", "x kernel bias upcoming? layout?", bodies.norm_fc, {**_NORM, "activation": "none"})
+FinishNorm = Op("FinishNorm", "x gamma beta layout?", bodies.finish_norm, _NORM)
+FCQKVToContext = Op(
+    "FCQKVToContext",
+    "x kernel bias mask? relative_bias? upcoming? layout?",
+    bodies.fc_attention,
+    {**_ATTENTION, **_NORM, "normalizes": 0},
+)
 
 OPS = {op.name: op for op in list(globals().values()) if isinstance(op, Op)}
 
@@ -102,3 +113,18 @@ def operands(node: gs.Node) -> dict[str, gs.Tensor]:
 def arguments(node: gs.Node) -> dict[str, Any]:
     """What would make this node again."""
     return {**operands(node), **{name: node.attrs[name] for name in OPS[node.op].attributes}}
+
+
+def deferred_roles(node: gs.Node) -> list[str]:
+    """Which of the node's operands, or its output `y`, are a deferred LayerNorm's sum."""
+    if is_plugin(node, FCSkip):
+        return ["y", "skip"] if "skip_gamma" in operands(node) else ["y"]
+    return ["x"] if is_plugin(node, NormFC, FinishNorm) or node.attrs.get("normalizes") else []
+
+
+def announcer(node: gs.Node) -> gs.Node | None:
+    """The nearest plugin upstream that can take `upcoming`, with only plugins in between."""
+    while node.inputs[0].inputs and is_plugin(node := node.inputs[0].inputs[0]):
+        if "upcoming?" in OPS[node.op].inputs:
+            return node
+    return None

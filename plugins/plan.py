@@ -164,10 +164,11 @@ class Tiles:
 class Launch:
     kernel: str  # module.function, under kernels/
     grid: Expr
-    # Buffers, tiles and expressions are passed at run time. Anything else is compiled in.
+    # Buffers, tiles and expressions are passed at run time. Anything else is compiled in, a dict as an object.
     arguments: Mapping[str, Any]
     warps: int = 4
     stages: int = 1
+    registers: int | None = None  # the most for a thread, where blocks must share a multiprocessor
     when: Expr = ALWAYS
 
 

@@ -38,5 +38,9 @@ class Target:
         return self.features >= 90
 
     @property
+    def is_hopper(self) -> bool:
+        return self.features == 90
+
+    @property
     def has_dependent_launch(self) -> bool:
         return self.features >= 90

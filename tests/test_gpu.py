@@ -68,7 +68,7 @@ def test_lengths_in_any_order_with_and_without_graphs(model, session):
         feeds = feeds_for(ragged(length, max(length // 2, 1), length)[:, ::-1], length)
         first = session.run(feeds)
         assert_right(model, feeds, first)
-        for _ in range(4):
+        for _ in range(10):
             assert_same(session.run(feeds), first)
 
 
@@ -77,7 +77,19 @@ def test_real_sizes_across_the_kernel_variants(width, heads, tmp_path):
     model = encoder(width, heads, layers=2)
     executor = on_gpu(model, open_library(tmp_path), 130, 384)
     random = np.random.default_rng(0)
-    shapes = [(1, 7), (1, 64), (1, 128), (1, 200), (1, 384), (3, 129), (8, 100), (17, 77), (40, 31), (9, 384), (130, 128)]
+    shapes = [
+        (1, 7),
+        (1, 64),
+        (1, 128),
+        (1, 200),
+        (1, 384),
+        (3, 129),
+        (8, 100),
+        (17, 77),
+        (40, 31),
+        (9, 384),
+        (130, 128),
+    ]
     for batch, sequence in shapes:
         rows = min(batch, 5)
         mask = random.random((rows, sequence)) < np.array([1, 0.9, 0.5, 0.2, 0.7])[:rows, None]

@@ -72,5 +72,6 @@ def read_scale(probe: Probe, path: Path, adjusted: Callable[..., np.ndarray]) ->
         for _, given in list(trials(probe, sample, mask))[: None if sample in probe.samples else 1]:
             found = [adjusted(sample, given, level) for level in (0, _LEVEL, -_LEVEL)]
             slopes += probe.once(("slope", *map(id, found)), lambda: (slope(*found), found))[0]  # noqa: B023
+    slopes = [value for value in slopes if not np.isnan(value)] or [1.0]  # read_masking refuses what hides every key
     require(np.ptp(slopes) <= 1e-5 * abs(slopes[0]), "its scores are not all scaled alike")
     return float(np.median(slopes))

@@ -7,14 +7,14 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from pipeline.passes.graph import tidy
-from pipeline.passes.lowering import merging, packing, precision
+from pipeline.passes.lowering import deferral, lookahead, merging, packing, precision
 from pipeline.passes.model import Model
 from pipeline.passes.prepare import widen
 from pipeline.passes.rewrite import rewrite
 from pipeline.plugins import ops
 from pipeline.plugins.compiler import compile_all, job_of
 from pipeline.plugins.encoding import FIELDS, encode
-from pipeline.plugins.launches import plan_of
+from pipeline.plugins.launches import plan_of, tiles
 from pipeline.plugins.target import Target
 
 
@@ -38,11 +38,15 @@ def lower(fused: Model, dtype: np.dtype) -> Lowered:
     graph = model.graph
     rewrite(graph, merging.PRUNING)
     rewrite(graph, merging.MERGING)
+    fold = deferral.Folder()
+    for rules in deferral.ROUNDS:
+        rewrite(graph, rules, fold=fold)
     if obstacle := packing.remove_padding(graph):
         notes.append(f"padding is computed like real tokens: {obstacle}")
-    precision.narrow(graph, dtype)
+    precision.narrow(graph, dtype, keep_vectors=True)
     precision.cast_unsupported_inputs(graph)
     rewrite(graph, precision.CASTS_ON_PLUGINS)
+    lookahead.announce_weights(graph)
     tidy(graph)
     return Lowered(model, notes)
 
@@ -55,14 +59,21 @@ def lower_to_standard(fused: Model, dtype: np.dtype) -> Lowered:
 
 
 def attach_kernels(
-    graph: gs.Graph, target: Target, batch: int, sequence: int, progress: Callable[[int, int], None] = lambda *_: None
+    graph: gs.Graph,
+    target: Target,
+    batch: int,
+    sequence: int,
+    progress: Callable[[int, int], None] = lambda *_: None,
+    choose: tiles.Choose = tiles.fastest,
 ) -> None:
     """Compiles each plugin node's kernels for shapes up to these sizes, and stores them in its attributes."""
-    plans = [(node, plan_of(node, target, batch, sequence)) for node in graph.nodes if ops.is_plugin(node)]
+    plans = [(node, plan_of(node, target, batch, sequence, choose)) for node in graph.nodes if ops.is_plugin(node)]
     binaries = compile_all((job_of(launch, target) for _, plan in plans for launch in plan.launches), progress)
     for node, plan in plans:
         node.attrs |= {name: gs.Constant(name, values) for name, values in encode(plan, binaries, target).items()}
         node.attrs |= {"plugin_version": ops.PLUGIN_VERSION, "plugin_namespace": ops.DOMAIN}
+        if ops.is_plugin(node, ops.FCSkip):  # the plan adds room for statistics
+            node.outputs[0].shape = [None] * len(plan.output.shape)
 
 
 def as_reference(lowered: Model) -> Model:
@@ -70,7 +81,5 @@ def as_reference(lowered: Model) -> Model:
     model = lowered.copy()
     for node in filter(ops.is_plugin, model.graph.nodes):
         node.attrs = {name: value for name, value in node.attrs.items() if name not in FIELDS and "plugin_" not in name}
-        if ops.is_plugin(node, ops.Pack):
-            node.outputs[0].shape = None
     widen(model.graph)
     return model

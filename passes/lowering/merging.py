@@ -49,22 +49,17 @@ def pick_token_early(last: gs.Node, pool: gs.Node, graph: gs.Graph) -> gs.Node:
     return node
 
 
-def _merged(kind: ops.Op, fc: gs.Node, node: gs.Node, graph: gs.Graph) -> gs.Node:
-    alone = has_one_reader(graph, fc.outputs[0]) and len(fc.outputs[0].outputs) == 1
-    require(alone and fc.attrs["activation"] == "none", "the FC stands for itself")
-    rest = {name: value for name, value in ops.arguments(node).items() if name not in ("x", "qkv")}
-    return kind(**ops.operands(fc), **rest)
+def absorbable(fc: gs.Node, graph: gs.Graph) -> bool:
+    y = fc.outputs[0]
+    return has_one_reader(graph, y) and len(y.outputs) == 1 and fc.attrs["activation"] == "none"
 
 
 @rule(op.QKVToContext(op.FC().named("fc")).named("node"))
 def fc_attention(fc: gs.Node, node: gs.Node, graph: gs.Graph) -> gs.Node:
-    return _merged(ops.FCQKVToContext, fc, node, graph)
-
-
-@rule(op.SkipLayerNorm(op.FC().named("fc")).named("node"))
-def fc_skip_layer_norm(fc: gs.Node, node: gs.Node, graph: gs.Graph) -> gs.Node:
-    return _merged(ops.FCSkipLayerNorm, fc, node, graph)
+    require(absorbable(fc, graph), "the FC stands for itself")
+    rest = {name: value for name, value in ops.arguments(node).items() if name != "qkv"}
+    return ops.FCQKVToContext(**ops.operands(fc), **rest)
 
 
 PRUNING = [pick_token_early]
-MERGING = [fc_attention, fc_skip_layer_norm]
+MERGING = [fc_attention]

@@ -2,7 +2,7 @@
 
 import onnx_graphsurgeon as gs
 
-from pipeline.passes.graph import READS_ONLY_SHAPE, is_output, redirect, reroute_output, tidy, twin
+from pipeline.passes.graph import READS_ONLY_SHAPE, change, is_output, redirect, reroute_output, tidy, twin
 from pipeline.passes.match import is_constant
 from pipeline.passes.rewrite import Declined, feeding, require
 from pipeline.plugins import ops
@@ -78,10 +78,7 @@ def remove_padding(graph: gs.Graph) -> str | None:
     layout = feeding(pack, "token layout", INT32, [None, None])
     graph.nodes.append(pack)
     for node in nodes:
-        given = {name: value for name, value in ops.arguments(node).items() if name != "mask"}
-        changed = ops.OPS[node.op](**given, layout=layout)
-        inputs, changed.inputs = list(changed.inputs), []
-        node.inputs, node.attrs = inputs, changed.attrs
+        change(node, layout=layout, **({"mask": None} if "mask" in ops.operands(node) else {}))
     for tensor in outputs:
         tensor.shape = [*tensor.shape[:-1], _width(tensor)]
         inner = twin(tensor, "packed")

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from pipeline.passes.graph import cast, is_output, made_by, redirect, reroute_output, tidy, twin
+from pipeline.passes.graph import cast, is_output, made_by, original_name, redirect, reroute_output, tidy, twin
 from pipeline.passes.match import is_constant, op, var
 from pipeline.passes.rewrite import require, rule
 from pipeline.plugins import ops
@@ -12,23 +12,23 @@ from pipeline.plugins.dtypes import FLOAT32, INT32, PRECISIONS, SPELLINGS, dtype
 from pipeline.plugins.errors import BertfuseError
 
 # These write any float type as cheaply as their own.
-_CONVERTING = (ops.Unpack, ops.SpanLogits, ops.Pool, ops.Normalize, ops.FC)
+_CONVERTING = (ops.Unpack, ops.SpanLogits, ops.Pool, ops.Normalize, ops.FC, ops.NormFC, ops.FinishNorm)
 
 
 def _narrowed(tensor: gs.Constant, dtype: np.dtype) -> np.ndarray:
     values = tensor.values
     largest = max(-float(values.min(initial=0)), float(values.max(initial=0)))
     if not np.isfinite(largest) or np.isnan(values.max(initial=0)):
-        raise BertfuseError(f"the weight '{tensor.name}' holds NaN or infinity: the model file is damaged")
+        raise BertfuseError(f"the weight '{original_name(tensor)}' holds NaN or infinity: the model file is damaged")
     if largest > (most := float(ml_dtypes.finfo(dtype).max)):
         raise BertfuseError(
-            f"the weight '{tensor.name}' holds {largest:g}, but {dtype} ends at {most:g}: build with --bf16 or --fp32"
+            f"the weight '{original_name(tensor)}' holds {largest:g}, but {dtype} ends at {most:g}: build with --bf16 or --fp32"
         )
     return values.astype(dtype, copy=False)
 
 
-def narrow(graph: gs.Graph, dtype: np.dtype) -> None:
-    """Casts stand wherever a plugin meets anything else."""
+def narrow(graph: gs.Graph, dtype: np.dtype, keep_vectors: bool = False) -> None:
+    """Casts stand wherever a plugin meets anything else. Kernels take biases and norms' weights in FP32."""
     if dtype == FLOAT32:
         return
     plugins = list(filter(ops.is_plugin, graph.nodes))
@@ -39,7 +39,9 @@ def narrow(graph: gs.Graph, dtype: np.dtype) -> None:
             continue
         private = len(users) == len(tensor.outputs) and not is_output(graph, tensor)
         if is_constant(tensor):
-            redirect(tensor, gs.Constant(tensor.name + "@narrow" * (not private), _narrowed(tensor, dtype)), users)
+            values = _narrowed(tensor, dtype)
+            if values.ndim > 1 or not keep_vectors:
+                redirect(tensor, gs.Constant(tensor.name + "@narrow" * (not private), values), users)
         elif made_by(tensor) and private:
             tensor.dtype = type_code(dtype)
         else:

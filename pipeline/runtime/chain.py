@@ -19,7 +19,10 @@ _CACHED_SHAPES = 4096
 
 
 class Chain:
-    """Nodes that touch the caller's buffers are enqueued on each run. The rows between them replay as CUDA graphs."""
+    """Runs as one CUDA graph when the same buffers come back.
+
+    With other buffers, the nodes that touch them are enqueued anew and only the rows between replay as graphs.
+    """
 
     def __init__(
         self,
@@ -78,28 +81,52 @@ class Chain:
             self.memory = cuda.Memory(self._device, end + self._blueprint.configure(largest))
             self._point({name: self.memory.address + offset for name, offset in offsets.items()})
             self._largest, self._workspace = largest, self.memory.address + end
-            self._graphs: GraphCache[dict[int, Graph]] = GraphCache()
+            self._whole_graphs: GraphCache[Graph] = GraphCache()
+            self._inner_graphs: GraphCache[dict[int, Graph]] = GraphCache()
 
     def _enqueue(self, first: int, count: int, stream: int) -> None:
         self._library.enqueue(self._first_step + first * host.STEP.itemsize, count, self._workspace, stream)
 
-    def _capture(self) -> dict[int, Graph]:
-        rows = [(first, count) for first, count, replayed in self._rows if replayed]
-        return {first: Graph(self._device, functools.partial(self._enqueue, first, count)) for first, count in rows}
+    def _capture(self, first: int, count: int) -> Graph:
+        return Graph(self._device, functools.partial(self._enqueue, first, count))
 
-    def enqueue(self, shapes: Shapes, addresses: Sequence[int], stream: int, replay: bool = True) -> None:
+    def _bind(self, shapes: Shapes, addresses: Sequence[int]) -> None:
         if shapes != self._shapes:
-            self.reserve(shapes)
             self._blueprint.descriptors["dims"]["sizes"] = self._blueprint.sizes(shapes)
             self._steps["shape_changed"], self._shapes = 1, shapes
         for slot, index in self._bound:
             self._addresses[slot] = addresses[index]
-        graphs = self._graphs.get(shapes, self._capture) if replay else None
-        if not graphs:
-            self._enqueue(0, len(self._steps), stream)
+
+    def enqueue(self, shapes: Shapes, addresses: Sequence[int], stream: int, replay: bool = True) -> None:
+        def capture_whole() -> Graph:
+            self._bind(shapes, addresses)
+            return self._capture(0, len(self._steps))
+
+        def capture_inner() -> dict[int, Graph]:
+            return {first: self._capture(first, count) for first, count, replayed in self._rows if replayed}
+
+        if shapes != self._shapes:
+            self.reserve(shapes)
+        if replay and (whole := self._whole_graphs.get((shapes, *addresses), capture_whole)):
+            whole.launch(stream)
             return
-        for first, count, replayed in self._rows:
-            if replayed:
-                graphs[first].launch(stream)
+        self._bind(shapes, addresses)
+        inner = self._inner_graphs.get(shapes, capture_inner) if replay else None
+        for first, count, replayed in self._rows if inner else [(0, len(self._steps), False)]:
+            if inner and replayed:
+                inner[first].launch(stream)
             else:
                 self._enqueue(first, count, stream)
+
+    def seconds_by_node(self, stream: int, repeats: int = 8) -> dict[str, float]:
+        """Each node alone, with warm caches, on the buffers of the last run that was not a replay."""
+
+        def repeat(index: int, capturing: int) -> None:
+            for _ in range(repeats):
+                self._enqueue(index, 1, capturing)
+
+        times = {}
+        for index, node in enumerate(self._blueprint.nodes):
+            self._enqueue(index, 1, stream)
+            times[node.name] = Graph(self._device, functools.partial(repeat, index)).seconds(stream) / repeats
+        return times

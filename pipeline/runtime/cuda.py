@@ -112,6 +112,21 @@ class Event:
         checked(driver.cuStreamWaitEvent(stream, self.handle, 0))
 
 
+def seconds(device: Device, enqueue: Callable[[], object], stream: int) -> float:
+    """The time that the GPU takes over what `enqueue` puts on the stream."""
+    start, end = Event(device, timed=True), Event(device, timed=True)
+    start.record(stream)
+    enqueue()
+    end.record(stream)
+    synchronize(stream)
+    return checked(driver.cuEventElapsedTime(start.handle, end.handle)) / 1000
+
+
+def used_memory() -> int:
+    free, total = driver.cuMemGetInfo()[1:]
+    return total - free
+
+
 def is_capturing(stream: int) -> bool:
     return bool(checked(driver.cuStreamIsCapturing(stream)))
 

@@ -6,11 +6,11 @@ from typing import Generic, TypeVar
 
 from cuda.bindings import driver
 
-from pipeline.runtime.cuda import Device, Stream, checked
+from pipeline.runtime.cuda import Device, Stream, checked, seconds
 
 CAPACITY = 64
 # A capture costs as much as several plain runs, so a shape must come back before it gets one.
-_SIGHTINGS_WITH_ROOM, _SIGHTINGS_TO_EVICT = 3, 64
+_SIGHTINGS_WITH_ROOM, _SIGHTINGS_TO_EVICT = 8, 128
 _MAX_COUNTED = 16384
 
 Captured = TypeVar("Captured")
@@ -20,7 +20,7 @@ class Graph:
     """What `enqueue` puts on a stream, to be replayed on any."""
 
     def __init__(self, device: Device, enqueue: Callable[[int], None]) -> None:
-        stream = Stream(device)
+        self._device, stream = device, Stream(device)
         checked(driver.cuStreamBeginCapture(stream.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
         try:
             enqueue(stream.handle)
@@ -34,6 +34,11 @@ class Graph:
 
     def launch(self, stream: int) -> None:
         checked(driver.cuGraphLaunch(self._handle, stream))
+
+    def seconds(self, stream: int) -> float:
+        """One replay's time. Another goes first, so that the GPU is not waiting for the host."""
+        self.launch(stream)
+        return seconds(self._device, lambda: self.launch(stream), stream)
 
 
 class GraphCache(Generic[Captured]):

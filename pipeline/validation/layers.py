@@ -1,5 +1,6 @@
 """Finds the first plugin node whose output leaves the reference's."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -28,6 +29,14 @@ def _unpacked(tokens: np.ndarray, layout: np.ndarray) -> np.ndarray:
     return np.where(slots[..., None] < 0, np.zeros_like(rows), rows)
 
 
+def _finished(total: np.ndarray, norm: np.ndarray) -> np.ndarray:
+    """A deferred LayerNorm's output. On the GPU, the sum's dense values come before its statistics."""
+    (gamma, beta), shape = norm, (*total.shape[:-1], norm.shape[1])
+    values = total.reshape(-1)[: math.prod(shape)].reshape(shape).astype(np.float32)
+    with np.errstate(all="ignore"):  # unused rows hold anything
+        return (values - values.mean(-1, keepdims=True)) / values.std(-1, keepdims=True) * gamma + beta
+
+
 def first_divergence(
     model: Model, run: Callable[[Model, Arrays], Arrays], reference: Model, feed: Feed, least_cosine: float | None
 ) -> str | None:
@@ -44,6 +53,8 @@ def first_divergence(
     for tensor in ours:
         node, values = tensor.inputs[0], found[tensor.name]
         masked = "layout" in ops.operands(node) and not ops.is_plugin(node, ops.Pool)
+        if ops.is_plugin(node, ops.FCSkip):
+            values = _finished(values, node.attrs["own_norm"].values)
         if masked and not ops.is_plugin(node, ops.Unpack, ops.SpanLogits):
             values = _unpacked(values, found[layouts[0].name])
         if judge(node.name, feed, values, wanted[original_name(tensor)], least_cosine, masked).fault:

@@ -6,6 +6,7 @@ import triton.language as tl
 from pipeline.plugins.kernels.activations import activate
 from pipeline.plugins.kernels.hardware import await_inputs
 from pipeline.plugins.kernels.packing import live_rows
+from pipeline.plugins.kernels.statistics import mean_and_gain
 
 
 @triton.jit
@@ -33,6 +34,7 @@ def gemm(
     x: tl.tensor,
     kernel: tl.tensor,
     bias: tl.tensor,
+    known: tl.tensor,
     layout: tl.tensor,
     y: tl.tensor,
     rows: tl.tensor,
@@ -40,6 +42,8 @@ def gemm(
     K: tl.constexpr,
     ACTIVATION: tl.constexpr,
     EXACT: tl.constexpr,
+    SLOTS: tl.constexpr,
+    EPSILON: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
@@ -48,7 +52,10 @@ def gemm(
     TMA_STORE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """With PARTS above 1, the depth is split and y is [PARTS, rows, N], to be summed by the next kernel."""
+    """With `known` statistics, x is a deferred LayerNorm's sum.
+
+    With PARTS above 1, the depth is split and y is [PARTS, rows, N], to be summed by the next kernel.
+    """
     await_inputs(DEPENDENT)
     ACROSS: tl.constexpr = (N + TILE_N - 1) // TILE_N
     STEPS: tl.constexpr = (K + TILE_K * PARTS - 1) // (TILE_K * PARTS)
@@ -63,11 +70,13 @@ def gemm(
             a = _tile(x, m, k, live, K, TILE_M, TILE_K, TMA_LOAD)
             b = _tile(kernel, n, k, N, K, TILE_N, TILE_K, TMA_LOAD)
             total = tl.dot(a, b.T, total, input_precision="ieee")
-        column = n + tl.arange(0, TILE_N)[None, :]
+        row, column = m + tl.arange(0, TILE_M)[:, None], n + tl.arange(0, TILE_N)[None, :]
+        if known is not None:
+            at = known + row * (2 * SLOTS) + tl.arange(0, SLOTS)[None, :]
+            total *= mean_and_gain(tl.load(at, row < live, 0.0), tl.load(at + SLOTS, row < live, 0.0), K, EPSILON)[1]
         total += tl.load(bias + column, column < tl.where(part == 0, N, 0), 0).to(tl.float32)
         total = activate(total, ACTIVATION, EXACT)
         if TMA_STORE:
             y.store([m, n], total.to(y.dtype))
         else:
-            row = m + tl.arange(0, TILE_M)[:, None]
             tl.store(y + (part * rows + row) * N + column, total, (row < live) & (column < N))

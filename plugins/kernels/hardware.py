@@ -16,6 +16,14 @@ def await_inputs(DEPENDENT: tl.constexpr) -> None:
 
 
 @triton.jit
+def await_own_kernel(DEPENDENT: tl.constexpr) -> None:
+    """For a plugin's later kernels. Its first has waited for all the plugin's inputs, so the next may start now."""
+    if DEPENDENT:
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+@triton.jit
 def fast_tanh(x: tl.tensor) -> tl.tensor:
     """Good to 2^-11 of the result."""
     if INTERPRETED:

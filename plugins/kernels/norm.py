@@ -12,6 +12,7 @@ def layer_norm(
     x: tl.tensor, gamma: tl.tensor, beta: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr, EPSILON: tl.constexpr
 ) -> tl.tensor:
     """x is FP32 [rows, block], zero past WIDTH."""
+    column = tl.broadcast_to(column, x.shape)  # loaded in x's shape, the weights get x's layout too
     inside = column < WIDTH
     scale, shift = tl.load(gamma + column, inside, 0), tl.load(beta + column, inside, 0)
     centred = tl.where(inside, x - tl.sum(x, 1, keep_dims=True) / WIDTH, 0)
@@ -31,20 +32,18 @@ def skip_layer_norm(
     y: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
-    PARTS: tl.constexpr,
     EPSILON: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """x is [PARTS, rows, WIDTH]: the partial sums of a GEMM whose depth was split."""
     await_inputs(DEPENDENT)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
     at, inside = row * WIDTH + column, (row < live_rows(layout, rows)) & (column < WIDTH)
-    total = tl.load(skip + at, inside, 0).to(tl.float32)
-    for part in tl.static_range(PARTS):
-        total += tl.load(x + part * rows * WIDTH + at, inside, 0).to(tl.float32)
+    total = tl.load(x + at, inside, 0).to(tl.float32)
+    if skip is not None:
+        total += tl.load(skip + at, inside, 0).to(tl.float32)
     tl.store(y + at, layer_norm(total, gamma, beta, column, WIDTH, EPSILON), inside)
 
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 import onnx_graphsurgeon as gs
 
 from pipeline.plugins import ops
-from pipeline.plugins.dtypes import dtype_of
-from pipeline.plugins.launches import attention, gemm, tokens
+from pipeline.plugins.dtypes import FLOAT32, dtype_of
+from pipeline.plugins.launches import attention, gemm, tiles, tokens
 from pipeline.plugins.launches.call import Call
 from pipeline.plugins.plan import Buffer, Code, Expr, Launch, Place, Plan, Size
 from pipeline.plugins.target import Target
@@ -23,7 +23,9 @@ _PLANNERS: dict[str, Callable[[Call], list[Launch]]] = {
     ops.Pack.name: tokens.pack,
     ops.Unpack.name: tokens.unpack,
     ops.FCQKVToContext.name: attention.fc_attention,
-    ops.FCSkipLayerNorm.name: gemm.fc_skip_layer_norm,
+    ops.FCSkip.name: gemm.fc_skip,
+    ops.NormFC.name: gemm.fc,
+    ops.FinishNorm.name: tokens.skip_layer_norm,
 }
 
 
@@ -53,14 +55,31 @@ def _shapes(node: gs.Node, max_sequence: int) -> tuple[list[tuple[Size, ...]], t
     return inputs, (*(leading[:1] if ops.is_plugin(node, ops.Pool) else leading), y.shape[-1])
 
 
-def plan_of(node: gs.Node, target: Target, max_batch: int, max_sequence: int) -> Plan:
+def _with_statistics(values: Buffer) -> tuple[Buffer, Buffer]:
+    """The whole tensor of a deferred LayerNorm's sum, and its statistics (kernels/statistics.py)."""
+    floats = 2 * tiles.MOST_SLOTS
+    whole = replace(values, shape=(*values.shape[:-1], values.width + floats * 4 // values.dtype.itemsize))
+    return whole, replace(values, dtype=FLOAT32, shape=(values.rows, floats), offset=values.end)
+
+
+def _announced(node: gs.Node) -> bool:
+    kernel = ops.operands(node).get("kernel")
+    before = ops.announcer(node)
+    return kernel is not None and before is not None and ops.operands(before).get("upcoming") is kernel
+
+
+def plan_of(
+    node: gs.Node, target: Target, max_batch: int, max_sequence: int, choose: tiles.Choose = tiles.fastest
+) -> Plan:
     shapes, output_shape = _shapes(node, max_sequence)
-    inputs = [
-        Buffer(Place.INPUT, index, dtype_of(tensor), shape)
-        for index, (tensor, shape) in enumerate(zip(node.inputs, shapes, strict=True))
-    ]
-    y = Buffer(Place.OUTPUT, 0, dtype_of(node.outputs[0]), output_shape)
-    call = Call(dict(zip(ops.operands(node), inputs, strict=True)), y, node.attrs, target, max_batch, max_sequence)
-    if len(y.shape) > 2:
-        call = replace(call, max_rows=max_batch * max_sequence)
-    return Plan(inputs, y, _PLANNERS[node.op](call))
+    tensors = {**ops.operands(node), "y": node.outputs[0]}
+    buffers = {"y": Buffer(Place.OUTPUT, 0, dtype_of(tensors["y"]), output_shape)}
+    for index, ((role, tensor), shape) in enumerate(zip(tensors.items(), shapes, strict=False)):
+        buffers[role] = Buffer(Place.INPUT, index, dtype_of(tensor), shape)
+    wholes, statistics = dict(buffers), {}
+    for role in ops.deferred_roles(node):
+        wholes[role], statistics[role] = _with_statistics(buffers[role])
+    y, output = buffers.pop("y"), wholes.pop("y")
+    max_rows = max_batch * (max_sequence if len(y.shape) > 2 else 1)
+    call = Call(buffers, y, node.attrs, target, max_rows, max_sequence, statistics, choose, _announced(node))
+    return Plan(list(wholes.values()), output, _PLANNERS[node.op](call))

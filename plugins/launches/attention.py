@@ -1,15 +1,50 @@
 """Launches of attention, alone or after its QKV projection."""
 
+from dataclasses import replace
+
 from pipeline.plugins.launches import gemm
 from pipeline.plugins.launches.call import Call
-from pipeline.plugins.plan import Expr, Launch, next_power_of_two, scratch
+from pipeline.plugins.ops import MAX_SEQUENCE
+from pipeline.plugins.plan import PROCESSORS, Buffer, Expr, Launch, Tiles, next_power_of_two, scratch
+
+_QUERIES = 64
 
 
-def attention(call: Call) -> list[Launch]:
+def _clipping(buffer: Buffer, reach: int, *block: int) -> Tiles:
+    """The descriptor that kernels/hopper_attention.py describes."""
+    before = replace(buffer, offset=Expr.of(buffer.offset) - reach * buffer.width * buffer.dtype.itemsize)
+    return Tiles(before, (buffer.rows + 1, reach, buffer.width), (buffer.width, buffer.width, 1), (1, *block))
+
+
+def _hopper(call: Call, size: int, follows_own_kernel: bool, keys: int, stages: int) -> Launch:
     qkv, heads = call.inputs["qkv"], call.attributes["num_heads"]
     batch, sequence = map(Expr.of, qkv.shape[:2])
-    size = call.y.width // heads
-    block = max(next_power_of_two(size), 16)
+    reach = MAX_SEQUENCE
+    config = {
+        "heads": heads,
+        "size": size,
+        "scale": call.attributes["scale"],
+        "queries": _QUERIES,
+        "keys": keys,
+        "stages": stages,
+        "reach": reach,
+        "follows_own_kernel": follows_own_kernel,
+    }
+    arguments = {
+        **call.buffers("layout"),
+        "queries": _clipping(qkv, reach, _QUERIES, size),
+        "keys_and_values": _clipping(qkv, reach, keys, size),
+        "y": _clipping(call.y, reach, _QUERIES, size),
+        "sequence": sequence,
+        "C": config,
+    }
+    grid = batch * sequence.ceil_div(_QUERIES) * heads
+    return Launch("hopper_attention.attend", grid, arguments)
+
+
+def _portable(call: Call, size: int) -> Launch:
+    qkv, heads = call.inputs["qkv"], call.attributes["num_heads"]
+    batch, sequence = map(Expr.of, qkv.shape[:2])
     keys = 64 if qkv.dtype.itemsize == 2 else 32
     arguments = {
         **call.buffers("qkv", "mask", "relative_bias", "layout"),
@@ -21,12 +56,24 @@ def attention(call: Call) -> list[Launch]:
         "DISTANCES": call.inputs["relative_bias"].width if "relative_bias" in call.inputs else 0,
         "QUERIES": keys,
         "KEYS": keys,
-        "BLOCK": block,
+        "BLOCK": max(next_power_of_two(size), 16),
     }
-    return [Launch("attention.attend", batch * sequence.ceil_div(keys) * heads, arguments, 4, 2)]
+    return Launch("attention.attend", batch * sequence.ceil_div(keys) * heads, arguments, 4, 2)
+
+
+def attention(call: Call, follows_own_kernel: bool = False) -> list[Launch]:
+    size = call.y.width // call.attributes["num_heads"]
+    plain = not {"mask", "relative_bias"} & set(call.inputs) and call.attributes["scale"] > 0
+    if call.target.is_hopper and plain and call.y.dtype.itemsize == 2 and size in (16, 32, 64):
+        # While blocks are few, each takes more keys at a time. When they are many, more should share a processor.
+        few, some, many = (_hopper(call, size, follows_own_kernel, *shape) for shape in ((128, 3), (64, 3), (64, 2)))
+        is_few = (many.grid <= PROCESSORS * 2) & (Expr.of(call.y.shape[1]) > _QUERIES)
+        is_many = many.grid > PROCESSORS * 3
+        return [replace(few, when=is_few), replace(some, when=~is_few & ~is_many), replace(many, when=is_many)]
+    return [_portable(call, size)]
 
 
 def fc_attention(call: Call) -> list[Launch]:
     x = call.inputs["x"]
     qkv = scratch(x.dtype, *x.shape[:2], 3 * call.y.width)
-    return [*gemm.fc(call.changed(y=qkv)), *attention(call.changed(qkv=qkv))]
+    return [*gemm.fc(call.changed(y=qkv)), *attention(call.changed(qkv=qkv), follows_own_kernel=True)]

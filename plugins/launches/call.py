@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pipeline.plugins.launches.tiles import Choose
 from pipeline.plugins.plan import Buffer, Expr, Launch
 from pipeline.plugins.target import Target
 
@@ -16,6 +17,9 @@ class Call:
     target: Target
     max_rows: int  # in any profile: variants for larger shapes are left out
     max_sequence: int
+    statistics: Mapping[str, Buffer]  # of the operands, or of `y`, that are a deferred LayerNorm's sum
+    choose: Choose
+    early: bool  # whether an earlier plugin has waited for the weights and the layout
 
     def buffers(self, *roles: str) -> dict[str, Buffer | None]:
         """Kernel arguments named after roles. An absent operand is None, and its code is compiled out."""

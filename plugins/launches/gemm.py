@@ -1,76 +1,54 @@
-"""Launches of FC, alone or before a LayerNorm: a tile size for each range of row counts."""
+"""Launches of the ops that are a GEMM: a tile for each range of row counts."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from pipeline.plugins.dtypes import FLOAT32
-from pipeline.plugins.launches import tokens
+from pipeline.plugins.launches import hopper_gemm, tokens
 from pipeline.plugins.launches.call import Call, only
-from pipeline.plugins.plan import PROCESSORS, Buffer, Expr, Launch, Tiles, next_power_of_two, scratch
+from pipeline.plugins.launches.tiles import Problem, Tile, slots_for
+from pipeline.plugins.plan import PROCESSORS, Buffer, Expr, Launch, Tiles, scratch
+
+# The row counts at which the tile may change.
+BOUNDS = (*range(64, 1024, 64), *range(1024, 4096, 256), *range(4096, 16384, 1024), *range(16384, 32769, 4096))
 
 
-@dataclass(frozen=True)
-class Tile:
-    m: int
-    n: int
-    k: int
-    warps: int
-    stages: int
-    parts: int = 1  # of the depth
-    persistent: bool = False
+def problem_of(call: Call) -> Problem:
+    x, activation = call.inputs["x"], call.attributes.get("activation", "none")
+    storable = call.y.dtype.itemsize == 2 and call.y.width % 8 == 0
+    return Problem(call.y.width, x.width, x.dtype.itemsize, activation, "skip" in call.inputs, storable, call.target)
 
 
-def choose_tile(call: Call, rows: int, may_split: bool) -> Tile:
-    """The largest tile that still gives most multiprocessors one."""
-    (n, k), itemsize = call.inputs["kernel"].shape, call.inputs["x"].dtype.itemsize
-    assert isinstance(n, int) and isinstance(k, int)
-    if itemsize == 4:
-        return Tile(64, 64 if rows > 256 else 16, 16, 4, 3)
-    sizes = [(128, 256), (128, 128), (64, 128), (64, 64), (64, 32), (64, 16)]
-    if call.target.features != 90:
-        del sizes[0]
-    sizes = [(tile_m, tile_n) for tile_m, tile_n in sizes if tile_n <= max(next_power_of_two(n), 16)]
-    for tile_m, tile_n in sizes:
-        tiles = -(-rows // tile_m) * -(-n // tile_n)
-        parts = max(
-            p for p in (1, 2, 3) if p == 1 or (may_split and k >= 512 * p and tiles * p <= 132 and tile_m < 128)
-        )
-        if tiles * parts >= (250 if tile_n == 256 else 90):
-            break
-    tile_k = 128 if tile_m + tile_n <= 128 else 64
-    stored = tile_m * tile_n * 2 if tile_m == 128 else 0
-    budget = (call.target.shared_bytes - 2048 - stored) // (1 if tile_m == 128 else 2)
-    stages = min(max(budget // ((tile_m + tile_n) * tile_k * 2), 2), 5)
-    return Tile(tile_m, tile_n, tile_k, 8 if tile_m == 128 else 4, stages, parts, tile_m == 128)
-
-
-def _ranges(call: Call, may_split: bool) -> Iterator[tuple[Tile, int, Expr]]:
-    """Each tile, the most rows that it serves, and the condition under which it does."""
-    bounds = [bound for bound in (64, 128, 256, 384, 512, 1024, 2048, 4096, 8192) if bound < call.max_rows]
-    bounds.append(call.max_rows)
-    tiles = [choose_tile(call, bound, may_split) for bound in bounds]
+def _variants(call: Call) -> dict[tuple[Tile, int], tuple[Expr, int]]:
+    """For each tile and number of slots: when it serves, and the most rows that it serves."""
+    bounds = [*(bound for bound in BOUNDS if bound < call.max_rows), call.max_rows]
+    choices = [(call.choose(problem_of(call), bound), slots_for(bound)) for bound in bounds]
     rows, least = call.y.rows, 0
-    for tile, following, most in zip(tiles, [*tiles[1:], None], bounds, strict=True):
-        if tile != following:
-            yield tile, most, (rows > least) & (rows <= most) if following else rows > least
+    variants: dict[tuple[Tile, int], tuple[Expr, int]] = {}
+    for choice, following, most in zip(choices, [*choices[1:], None], bounds, strict=True):
+        if choice != following:
+            when = (rows > least) & (rows <= most) if following else rows > least
+            variants[choice] = (when + variants[choice][0] if choice in variants else when, most)
             least = most
+    return variants
 
 
-def _launch(call: Call, tile: Tile, y: Buffer) -> Launch:
-    x, kernel = call.inputs["x"], call.inputs["kernel"]
-    n = kernel.shape[0]
+def _portable(call: Call, problem: Problem, tile: Tile, slots: int, y: Buffer) -> Launch:
+    x, kernel, known = call.inputs["x"], call.inputs["kernel"], call.statistics.get("x")
     tma_load = call.target.has_tma and x.width * x.dtype.itemsize % 16 == 0
-    tma_store = tma_load and tile.persistent and y.dtype.itemsize == 2 and y.width % 8 == 0
+    tma_store = tma_load and tile.m == 128 and tile.parts == 1 and problem.suits_tma_store
     arguments = {
         **call.buffers("bias", "layout"),
         "x": Tiles.of_rows(x, tile.m, tile.k) if tma_load else x,
         "kernel": Tiles.of_rows(kernel, tile.n, tile.k) if tma_load else kernel,
+        "known": known,
         "y": Tiles.of_rows(y, tile.m, tile.n) if tma_store else y,
         "rows": x.rows,
-        "N": n,
-        "K": x.width,
-        "ACTIVATION": call.attributes.get("activation", "none"),
+        "N": problem.n,
+        "K": problem.k,
+        "ACTIVATION": problem.activation,
         "EXACT": x.dtype == FLOAT32,
+        "SLOTS": slots if known else 0,
+        "EPSILON": call.attributes["epsilon"] if known else 0,
         "TILE_M": tile.m,
         "TILE_N": tile.n,
         "TILE_K": tile.k,
@@ -78,21 +56,29 @@ def _launch(call: Call, tile: Tile, y: Buffer) -> Launch:
         "TMA_LOAD": tma_load,
         "TMA_STORE": tma_store,
     }
-    tiles = x.rows.ceil_div(tile.m) * (Expr.of(n).ceil_div(tile.n) * tile.parts)
-    return Launch("gemm.gemm", tiles.min(PROCESSORS) if tma_store else tiles, arguments, tile.warps, tile.stages)
+    tiles = x.rows.ceil_div(tile.m) * (Expr.of(problem.n).ceil_div(tile.n) * tile.parts)
+    grid = tiles.min(PROCESSORS) if tma_store else tiles
+    return Launch("gemm.gemm", grid, arguments, 8 if tile.m == 128 else 4, tile.stages)
+
+
+def _launch(call: Call, tile: Tile, slots: int, y: Buffer) -> Launch:
+    return (hopper_gemm.launch if tile.hopper else _portable)(call, problem_of(call), tile, slots, y)
 
 
 def fc(call: Call) -> list[Launch]:
-    return [replace(_launch(call, tile, call.y), when=when) for tile, _, when in _ranges(call, may_split=False)]
+    return [replace(_launch(call, *choice, call.y), when=when) for choice, (when, _) in _variants(call).items()]
 
 
-def fc_skip_layer_norm(call: Call) -> list[Launch]:
-    rows, launches = call.y.rows, []
-    for tile, most, when in _ranges(call, may_split=True):
-        if tile.parts > 1:
-            product = scratch(FLOAT32, tile.parts, rows.min(most) if most < call.max_rows else rows, call.y.width)
-        else:
-            product = scratch(call.inputs["x"].dtype, rows, call.y.width)
-        norm = tokens.skip_layer_norm(replace(call.changed(x=product), max_rows=most), tile.parts)
-        launches += only(when, [_launch(call, tile, product), *norm])
+def fc_skip(call: Call) -> list[Launch]:
+    rows, width, launches = call.y.rows, call.y.width, []
+    for (tile, slots), (when, most) in _variants(call).items():
+        if tile.finishes_alone(problem_of(call), slots):
+            launches += only(when, [_launch(call, tile, slots, call.y)])
+            continue
+        served = rows.min(most) if most < call.max_rows else rows
+        product = (
+            scratch(FLOAT32, tile.parts, served, width) if tile.parts > 1 else scratch(call.y.dtype, served, width)
+        )
+        adding = tokens.add_skip(replace(call, max_rows=most), product, tile.parts, slots)
+        launches += only(when, [_launch(call, tile, slots, product), *adding])
     return launches

@@ -1,7 +1,7 @@
 """Launches of the kernels that move or normalise rows: all but GEMM and attention."""
 
-from pipeline.plugins.launches.call import Call
-from pipeline.plugins.plan import Expr, Launch, next_power_of_two
+from pipeline.plugins.launches.call import Call, only
+from pipeline.plugins.plan import Buffer, Expr, Launch, next_power_of_two
 
 LAYOUT_HEADER = 4  # kernels/packing.py describes the layout
 # Up to this many rows, a kernel's time is its latency, which more warps to a row shorten.
@@ -82,26 +82,27 @@ def embedding(call: Call) -> list[Launch]:
     return [Launch("embedding.embed", batch * sequence.ceil_div(tokens), arguments, _warps_for(tokens * block, 16))]
 
 
-def skip_layer_norm(call: Call, parts: int = 1) -> list[Launch]:
+def _by_rows(call: Call, kernel: str, arguments: dict[str, object]) -> list[Launch]:
     rows, block = call.y.rows, next_power_of_two(call.y.width)
-
-    def launch(rows_each: int, per_thread: int, when: Expr) -> Launch:
-        arguments = {
-            **call.buffers("x", "skip", "gamma", "beta", "layout"),
-            "y": call.y,
-            "rows": rows,
-            "WIDTH": call.y.width,
-            "PARTS": parts,
-            "EPSILON": call.attributes["epsilon"],
-            "ROWS": rows_each,
-            "BLOCK": block,
-        }
-        warps = _warps_for(rows_each * block, per_thread)
-        return Launch("norm.skip_layer_norm", rows.ceil_div(rows_each), arguments, warps, when=when)
-
+    common = {"y": call.y, "rows": rows, "WIDTH": call.y.width, "EPSILON": call.attributes["epsilon"], "BLOCK": block}
+    # Few rows are done soonest without a look at how many of them are real.
+    few = Launch(kernel, rows, {**arguments, **common, "layout": None, "ROWS": 1}, _warps_for(block, 8))
     if call.max_rows <= _FEW_ROWS:
-        return [launch(1, 8, rows > 0)]
-    return [launch(1, 8, rows <= _FEW_ROWS), launch(max(1024 // block, 1), 32, rows > _FEW_ROWS)]
+        return [few]
+    each = max(2048 // block, 1)
+    given = {**arguments, **common, **call.buffers("layout"), "ROWS": each}
+    many = Launch(kernel, rows.ceil_div(each), given, _warps_for(each * block, 32), when=rows > _FEW_ROWS)
+    return [*only(rows <= _FEW_ROWS, [few]), many]
+
+
+def skip_layer_norm(call: Call) -> list[Launch]:
+    return _by_rows(call, "norm.skip_layer_norm", {**call.buffers("x", "skip", "gamma", "beta")})
+
+
+def add_skip(call: Call, product: Buffer, parts: int, slots: int) -> list[Launch]:
+    statistics = {"made": call.statistics["y"], "SLOTS": slots}
+    operands = {"x": product, "skip": call.inputs["skip"], "gamma": call.inputs.get("skip_gamma")}
+    return _by_rows(call, "statistics.add_skip", {**operands, **statistics, "PARTS": parts})
 
 
 def pool(call: Call) -> list[Launch]:

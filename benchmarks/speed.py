@@ -1,0 +1,78 @@
+"""Times engines beside the alternatives, on one GPU in one run.
+
+    python -m benchmarks.speed [CASE ...] [--torch-compile] [--precision bf16] [--json FILE]
+
+A case is SIZE-BATCHxSEQUENCE. With `-squad`, rows have the lengths in squad-lengths.txt.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from transformers import BertModel
+
+import pipeline
+from benchmarks import models, rivals, yardstick
+
+CASES = [
+    *("mini-1x32", "mini-256x128", "base-1x128", "base-1x384", "base-8x128", "base-32x128", "base-128x128"),
+    *("base-32x384", "base-64x384-squad", "large-1x128", "large-256x384-squad"),
+]
+_LENGTHS = Path(__file__).with_name("squad-lengths.txt")
+
+
+def feeds_of(case: str) -> dict[str, torch.Tensor]:
+    batch, sequence = map(int, case.split("-")[1].split("x"))
+    squad = [int(n) for line in _LENGTHS.read_text().splitlines() if not line.startswith("#") for n in line.split()]
+    lengths = torch.tensor(squad[:batch] if case.endswith("-squad") else [sequence] * batch)
+    ids = torch.randint(1000, 30000, (batch, sequence), generator=torch.Generator().manual_seed(0))
+    feeds = {"input_ids": ids, "attention_mask": torch.arange(sequence) < lengths[:, None], "token_type_ids": ids * 0}
+    return {name: tensor.long().cuda() for name, tensor in feeds.items()}
+
+
+def prepare(size: str, work: Path, precision: str) -> tuple[Path, Path]:
+    """The export and the engine, made by the commands that a user runs. What is in `work` already is kept."""
+    folder, export, engine = work / size, work / size / "model.onnx", work / size / precision
+    if not export.exists():
+        models.save(size, folder)
+        subprocess.run([sys.executable, "-m", "pipeline", "export", folder, "-o", export], check=True)
+    if not engine.exists():
+        options = [f"--{precision}", "-b", "256", "-o", engine]
+        subprocess.run([sys.executable, "-m", "pipeline", "build", export, *options], check=True)
+    return export, engine
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", default=CASES)
+    parser.add_argument("--torch-compile", action="store_true", help="also time torch.compile, which is slow to start")
+    parser.add_argument("--precision", choices=("fp16", "bf16"), default="fp16")
+    parser.add_argument("--work", type=Path, default=Path("artifacts/benchmarks"))
+    parser.add_argument("--json", type=Path)
+    arguments = parser.parse_args()
+
+    results = {}
+    for size in dict.fromkeys(case.split("-")[0] for case in arguments.cases):
+        export, engine = prepare(size, arguments.work, arguments.precision)
+        dtype = torch.float16 if arguments.precision == "fp16" else torch.bfloat16
+        model = BertModel.from_pretrained(export.parent).to("cuda", dtype)
+        with pipeline.Session(engine) as session:
+            for case in (case for case in arguments.cases if case.split("-")[0] == size):
+                feeds = feeds_of(case)
+                given = model, feeds["input_ids"], feeds["attention_mask"]
+                times = {"library": yardstick.library(*given)}
+                times["bertfuse"] = yardstick.milliseconds(lambda: session.run(feeds))  # noqa: B023
+                times |= {"torch.compile": yardstick.compiled(*given)} if arguments.torch_compile else {}
+                times |= {name: time_it(export, feeds) for name, time_it in rivals.installed().items()}
+                results[case] = times
+                listed = "  ".join(f"{name} {ms:.4f} ms" for name, ms in times.items())
+                print(f"{case:20} x{times['library'] / times['bertfuse']:.2f}  {listed}", flush=True)
+    if arguments.json:
+        arguments.json.write_text(json.dumps({"gpu": torch.cuda.get_device_name(), "cases": results}, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""Takes LayerNorm out of the kernels' way by folding it into the GEMMs on either side.
+
+With n = (z - mean z) / deviation z, a reader of gamma * n + beta computes W' z / deviation z + b', where W' is
+W * gamma with each row's mean taken away. As n ignores a shift of z, the GEMM that makes z is centred too: then
+z's mean stays small, and one pass over it gives an accurate deviation.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from pipeline.passes.graph import made_by
+from pipeline.passes.lowering.merging import absorbable
+from pipeline.passes.match import any_of, op
+from pipeline.passes.rewrite import feeding, require, rule
+from pipeline.plugins import ops
+
+
+class Folder:
+    """Makes each folded weight once, so that layers that share weights go on sharing them."""
+
+    def __init__(self) -> None:
+        self._made: dict[tuple[str, ...], gs.Constant] = {}
+
+    def __call__(self, compute: Callable[..., np.ndarray], *sources: gs.Constant) -> gs.Constant:
+        if (key := (compute.__name__, *(source.name for source in sources))) not in self._made:
+            name = f"{sources[0].name}@{compute.__name__}{len(self._made)}"
+            self._made[key] = gs.Constant(
+                name, compute(*(source.values for source in sources)).astype(np.float32, copy=False)
+            )
+        return self._made[key]
+
+
+def centred(values: np.ndarray, *shifts: np.ndarray) -> np.ndarray:
+    values = sum(shifts, values)
+    return values - values.mean(0)
+
+
+def scaled(kernel: np.ndarray, gamma: np.ndarray) -> np.ndarray:
+    product = kernel * gamma
+    product -= product.mean(1, keepdims=True)
+    return product
+
+
+def shifted(bias: np.ndarray, kernel: np.ndarray, beta: np.ndarray) -> np.ndarray:
+    return bias + kernel @ beta
+
+
+@rule(op.SkipLayerNorm(op.FC().named("fc")).named("node"))
+def defer(fc: gs.Node, node: gs.Node, y: gs.Variable, graph: gs.Graph, fold: Folder) -> gs.Node:
+    require(absorbable(fc, graph), "the FC stands for itself")
+    require(y.shape[-1] % 8 == 0, "the statistics after its rows would not be aligned")
+    linear, norm = ops.operands(fc), ops.arguments(node)
+    skip, shifts = {"skip": norm["skip"]}, []
+    if earlier := made_by(norm["skip"], ops.FinishNorm):
+        before = ops.arguments(earlier)
+        skip, shifts = (
+            {"skip": before["x"], "skip_gamma": before["gamma"], "epsilon": before["epsilon"]},
+            [before["beta"]],
+        )
+    own_norm = gs.Constant("own_norm", np.stack([norm["gamma"].values, norm["beta"].values]))
+    weights = {"kernel": fold(centred, linear["kernel"]), "bias": fold(centred, linear["bias"], *shifts)}
+    summing = ops.FCSkip(x=linear["x"], **weights, **skip, own_norm=own_norm)
+    total = feeding(summing, f"{y.name}@sum", y.dtype, y.shape)
+    finishing = ops.FinishNorm(x=total, gamma=norm["gamma"], beta=norm["beta"], epsilon=norm["epsilon"])
+    summing.name, finishing.name = node.name, f"finish {node.name}"
+    return finishing
+
+
+@rule(any_of([ops.FC.name, ops.FCQKVToContext.name], op.FinishNorm().named("earlier")).named("node"))
+def read_deferred(earlier: gs.Node, node: gs.Node, fold: Folder) -> gs.Node:
+    given, norm = ops.arguments(node), ops.arguments(earlier)
+    given["bias"] = fold(shifted, given["bias"], given["kernel"], norm["beta"])
+    given |= {"x": norm["x"], "kernel": fold(scaled, given["kernel"], norm["gamma"]), "epsilon": norm["epsilon"]}
+    return ops.NormFC(**given) if ops.is_plugin(node, ops.FC) else ops.FCQKVToContext(**{**given, "normalizes": 1})
+
+
+# In two rounds, so that an FC before a norm is absorbed before it could be folded.
+ROUNDS = [[defer], [read_deferred]]

@@ -1,0 +1,334 @@
+"""The GEMM for sm_90: one warp feeds a ring of shared memory by TMA, and warpgroups multiply and finish the tiles.
+
+Each warpgroup has a band of 64 rows. They drift apart by a few stages, so one's epilogue partly hides behind another's
+products. launches/hopper_gemm.py describes `C`, and statistics.py the deferred LayerNorm.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_init,
+    warpgroup_mma_wait,
+)
+
+from pipeline.plugins.kernels import hopper
+from pipeline.plugins.kernels.activations import activate
+from pipeline.plugins.kernels.hardware import await_inputs
+from pipeline.plugins.kernels.hopper import mma_layout
+from pipeline.plugins.kernels.packing import live_rows
+from pipeline.plugins.kernels.statistics import mean_and_gain
+
+BAND = gl.constexpr(64)
+
+
+@gluon.jit
+def _empty(barriers: gl.shared_memory_descriptor, count: gl.tensor, C: gl.constexpr) -> gl.shared_memory_descriptor:
+    return barriers.index(count % C.stages)
+
+
+@gluon.jit
+def _full(barriers: gl.shared_memory_descriptor, count: gl.tensor, C: gl.constexpr) -> gl.shared_memory_descriptor:
+    return barriers.index(C.stages + count % C.stages)
+
+
+@gluon.jit
+def _tile_count(layout: gl.tensor, rows: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """Returns once all inputs are ready or, in an early kernel, all but x, skip and their statistics."""
+    if not C.early:
+        await_inputs(True)
+    tiles = gl.cdiv(rows, C.tile_m) * (C.across * C.parts)
+    if tiles > gl.num_programs(0):  # a single wave is done no sooner without its padding, so it need not look
+        tiles = gl.cdiv(live_rows(layout, rows), C.tile_m) * (C.across * C.parts)
+    return tiles
+
+
+@gluon.jit
+def _corner(tile: gl.tensor, tiles: gl.tensor, C: gl.constexpr) -> tuple:
+    """A tile's first row, first column and part of the depth."""
+    if C.backwards:
+        tile = tiles - 1 - tile
+    return tile // (C.parts * C.across) * C.tile_m, tile // C.parts % C.across * C.tile_n, tile % C.parts
+
+
+@gluon.jit
+def _load_weights(
+    sources: gl.tuple, ring: gl.tuple, count: gl.tensor, n: gl.tensor, k: gl.tensor, C: gl.constexpr
+) -> None:
+    _, kernel, kernel_rest = sources
+    _, b, b_rest, barriers = ring
+    mbarrier.expect(_full(barriers, count, C), (C.tile_m + C.tile_n) * C.tile_k * 2)
+    hopper.load(kernel, [n, k], _full(barriers, count, C), b.index(count % C.stages))
+    if C.rest_n > 0:
+        hopper.load(kernel_rest, [n + C.main_n, k], _full(barriers, count, C), b_rest.index(count % C.stages))
+
+
+@gluon.jit
+def _feed(sources: gl.tuple, layout: gl.tensor, rows: gl.tensor, ring: gl.tuple, C: gl.constexpr) -> None:
+    x, a, barriers = sources[0], ring[0], ring[3]
+    AHEAD: gl.constexpr = min(C.stages, C.steps) if C.early else 0
+    tiles, count = _tile_count(layout, rows, C), 0
+    if C.early:
+        if gl.program_id(0) < tiles:
+            _, first_n, first_part = _corner(gl.program_id(0), tiles, C)
+            for ahead in range(AHEAD):
+                _load_weights(sources, ring, ahead, first_n, (first_part * C.steps + ahead) * C.tile_k, C)
+        await_inputs(True)
+    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
+        m, n, part = _corner(tile, tiles, C)
+        for step in range(C.steps):
+            k = (part * C.steps + step) * C.tile_k
+            if count >= AHEAD:
+                mbarrier.wait(_empty(barriers, count, C), count // C.stages & 1 ^ 1)
+                _load_weights(sources, ring, count, n, k, C)
+            for band in gl.static_range(C.groups):
+                place = a.index(count % C.stages * C.groups + band)
+                hopper.load(x, [m + band * BAND, k], _full(barriers, count, C), place)
+            count += 1
+
+
+@gluon.jit
+def _multiply(
+    totals: gl.tuple,
+    ring: gl.tuple,
+    band: gl.tensor,
+    base: gl.tensor,
+    FIRST: gl.constexpr,
+    LAST: gl.constexpr,
+    C: gl.constexpr,
+) -> tuple:
+    """Issues these steps of a tile. Each frees the stage of the step before it."""
+    a, b, b_rest, barriers = ring
+    main, rest = totals
+    for step in range(FIRST, LAST):
+        count = base + step
+        stage = count % C.stages
+        mbarrier.wait(_full(barriers, count, C), count // C.stages & 1)
+        left = a.index(stage * C.groups + band)
+        main = warpgroup_mma(left, b.index(stage).permute((1, 0)), main, use_acc=step > 0, is_async=True)
+        if C.rest_n > 0:
+            rest = warpgroup_mma(left, b_rest.index(stage).permute((1, 0)), rest, use_acc=step > 0, is_async=True)
+            main_now, rest_now = warpgroup_mma_wait(2, deps=(main, rest))
+            main, rest = warpgroup_mma_init(main_now), warpgroup_mma_init(rest_now)
+        else:
+            main = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(main,)))
+        mbarrier.arrive(_empty(barriers, count + (C.stages - 1), C), pred=step > 0)
+    return main, rest
+
+
+@gluon.jit
+def _finish(
+    total: gl.tensor,
+    place: gl.tuple,
+    scales: gl.tuple,
+    own: gl.tuple,
+    y: tma.tensor_descriptor,
+    FIRST: gl.constexpr,
+    C: gl.constexpr,
+) -> tuple:
+    """The epilogue of these columns of a tile, a chunk at a time. Returns the sums of each row and of its squares."""
+    WIDTH: gl.constexpr = total.shape[1]
+    LAYOUT: gl.constexpr = mma_layout(C.chunk)
+    if C.chunk < WIDTH:
+        left, right = total.reshape((BAND, 2, WIDTH // 2)).permute((0, 2, 1)).split()
+        sums, squares = _finish(left, place, scales, own, y, FIRST, C)
+        more_sums, more_squares = _finish(right, place, scales, own, y, FIRST + WIDTH // 2, C)
+        return sums + more_sums, squares + more_squares
+    m, n, part, rows = place
+    mean, gain = scales
+    staging, biases, gammas = own
+    values = gl.convert_layout(total, LAYOUT)
+    bias = biases.slice(FIRST, WIDTH).load(gl.SliceLayout(0, LAYOUT))[None, :]
+    values = values * gain[:, None] + bias if C.normalizes_x else values + bias
+    if C.staged == 0:
+        row = m + gl.arange(0, BAND, gl.SliceLayout(1, LAYOUT))[:, None]
+        column = n + FIRST + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
+        values = activate(values, C.activation, False)
+        gl.store(y + (part * rows + row) * C.n + column, values, (row < rows) & (column < C.n))
+    else:
+        buffer = staging.index(FIRST // WIDTH % C.staged)
+        if C.normalizes_skip:
+            normal = buffer.load(LAYOUT).to(gl.float32) * gain[:, None] - (mean * gain)[:, None]
+            values += normal * gammas.slice(FIRST, WIDTH).load(gl.SliceLayout(0, LAYOUT))[None, :]
+        elif C.adds_skip:
+            values += buffer.load(LAYOUT).to(gl.float32)
+        result = activate(values, C.activation, False).to(y.dtype)
+        if C.staged <= FIRST // WIDTH:
+            tma.store_wait(C.staged - 1)
+        buffer.store(result)
+        fence_async_shared()
+        hopper.store(y, [m, n + FIRST], buffer)
+    return gl.sum(values, 1), gl.sum(values * values, 1)
+
+
+@gluon.jit
+def _load_skip(
+    skip: tma.tensor_descriptor,
+    m: gl.tensor,
+    n: gl.tensor,
+    arrived: gl.shared_memory_descriptor,
+    staging: gl.shared_memory_descriptor,
+    now: gl.tensor,
+    C: gl.constexpr,
+) -> None:
+    if C.adds_skip:
+        mbarrier.expect(arrived, BAND * C.tile_n * 2, pred=now)
+        for chunk in gl.static_range(C.staged):
+            hopper.load(skip, [m, n + chunk * C.chunk], arrived, staging.index(chunk), pred=now)
+
+
+@gluon.jit
+def _consume(
+    operands: gl.tuple,
+    known: gl.tensor,
+    made: gl.tensor,
+    layout: gl.tensor,
+    rows: gl.tensor,
+    ring: gl.tuple,
+    own: gl.tuple,
+    INDEX: gl.constexpr,
+    C: gl.constexpr,
+) -> None:
+    y, skip, bias, gamma = operands
+    barriers = ring[3]
+    staging, biases, gammas = own
+    arrived = barriers.index(2 * C.stages + INDEX)
+    BY_SLOT: gl.constexpr = mma_layout(8)
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, mma_layout(C.chunk))
+    LEAD: gl.constexpr = min(2, C.steps)
+    # Starts bias and gamma on their way to L2. One block does it: many asking for the same lines are slow.
+    line = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])) * 32
+    if INDEX == 0 and gl.program_id(0) == 0:
+        hopper.prefetch(bias + line, line < C.n)
+        if C.normalizes_skip:
+            hopper.prefetch(gamma + line, line < C.n)
+    tiles, done = _tile_count(layout, rows, C), 0
+    if C.early:
+        await_inputs(True)
+    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
+        m, n, part = _corner(tile, tiles, C)
+        m += INDEX * BAND
+        base = done * C.steps
+
+        # The epilogue's operands are asked for now, and put in place while the first products run.
+        column = n + gl.arange(0, biases.shape[0], gl.BlockedLayout([1], [32], [4], [0]))
+        bias_values = gl.load(bias + column, (column < C.n) & (part == 0), 0.0)
+        if C.normalizes_skip:
+            gamma_values = gl.load(gamma + column, column < C.n, 0.0)
+        row = m + gl.arange(0, BAND, gl.SliceLayout(1, BY_SLOT))[:, None]
+        slot = gl.arange(0, C.slots, gl.SliceLayout(0, BY_SLOT))[None, :]
+        at = row * (2 * C.slots) + slot
+        if C.normalizes_x or C.normalizes_skip:
+            sums, squares = gl.load(known + at, row < rows, 0.0), gl.load(known + at + C.slots, row < rows, 0.0)
+
+        _load_skip(skip, m, n, arrived, staging, done == 0, C)  # later, the last tile is still leaving the staging
+        main = warpgroup_mma_init(gl.zeros((BAND, C.main_n), gl.float32, mma_layout(C.main_n)))
+        rest = warpgroup_mma_init(gl.zeros((BAND, max(C.rest_n, 8)), gl.float32, mma_layout(max(C.rest_n, 8))))
+        totals = _multiply((main, rest), ring, INDEX, base, 0, LEAD, C)
+        tma.store_wait(0)
+        _load_skip(skip, m, n, arrived, staging, done > 0, C)
+        biases.store(bias_values)
+        if C.normalizes_skip:
+            gammas.store(gamma_values)
+        mean, gain = gl.zeros([BAND], gl.float32, BY_ROW), gl.zeros([BAND], gl.float32, BY_ROW)
+        if C.normalizes_x or C.normalizes_skip:
+            found = mean_and_gain(sums, squares, C.k if C.normalizes_x else C.n, C.epsilon)
+            mean, gain = gl.convert_layout(gl.sum(found[0], 1), BY_ROW), gl.convert_layout(gl.sum(found[1], 1), BY_ROW)
+        main, rest = _multiply(totals, ring, INDEX, base, LEAD, C.steps, C)
+        if C.rest_n > 0:
+            product, rest_product = warpgroup_mma_wait(0, deps=(main, rest))
+        else:
+            product = warpgroup_mma_wait(0, deps=(main,))
+        mbarrier.arrive(_empty(barriers, base + (C.steps - 1), C))
+
+        if C.adds_skip:
+            mbarrier.wait(arrived, done & 1)
+        row_sums, row_squares = _finish(product, (m, n, part, rows), (mean, gain), own, y, 0, C)
+        if C.rest_n > 0:
+            more = _finish(rest_product, (m, n, part, rows), (mean, gain), own, y, C.main_n, C)
+            row_sums, row_squares = row_sums + more[0], row_squares + more[1]
+        if C.adds_skip:
+            # This tile's slot gets its sums. The slots that no tile has are zeroed, by all tiles together.
+            mine, first = (row < rows) & (slot % C.across == n // C.tile_n), slot < C.across
+            gl.store(
+                made + at, gl.where(first, gl.convert_layout(row_sums, gl.SliceLayout(1, BY_SLOT))[:, None], 0.0), mine
+            )
+            row_squares = gl.convert_layout(row_squares, gl.SliceLayout(1, BY_SLOT))
+            gl.store(made + at + C.slots, gl.where(first, row_squares[:, None], 0.0), mine)
+        done += 1
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _private(y: tma.tensor_descriptor, C: gl.constexpr) -> tuple:
+    """One warpgroup's staging buffers, bias and gamma."""
+    PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    COLUMNS: gl.constexpr = C.main_n * (2 if C.rest_n > 0 else 1)
+    biases = gl.allocate_shared_memory(gl.float32, [COLUMNS], PLAIN)
+    gammas = gl.allocate_shared_memory(gl.float32, [COLUMNS], PLAIN) if C.normalizes_skip else biases
+    return hopper.buffers(y, C.staged) if C.staged > 0 else biases, biases, gammas
+
+
+@gluon.jit
+def gemm(
+    x: tma.tensor_descriptor,
+    kernel: tma.tensor_descriptor,
+    kernel_rest: tma.tensor_descriptor,
+    bias: gl.tensor,
+    skip: tma.tensor_descriptor,
+    gamma: gl.tensor,
+    known: gl.tensor,
+    made: gl.tensor,
+    layout: gl.tensor,
+    y: tma.tensor_descriptor,
+    rows: gl.tensor,
+    C: gl.constexpr,
+    DEPENDENT: gl.constexpr,
+) -> None:
+    """`known` holds the statistics of x or of skip, and `made` gets y's."""
+    # An operand that is absent is never used, so any other can stand in its place.
+    sources = (x, kernel, kernel_rest if C.rest_n > 0 else kernel)
+    operands = (y, skip if C.adds_skip else y, bias, gamma if C.normalizes_skip else bias)
+    a, b = hopper.buffers(x, C.stages * C.groups), hopper.buffers(kernel, C.stages)
+    b_rest = hopper.buffers(kernel_rest, C.stages) if C.rest_n > 0 else b
+    first = _private(y, C)
+    if C.groups > 1:
+        second = _private(y, C)
+    if C.groups > 2:
+        third = _private(y, C)
+    # In order: a stage is empty, a stage is full, a group's skip has arrived.
+    ring = (a, b, b_rest, hopper.barriers(2 * C.stages + C.groups, C.stages, C.groups))
+    fence_async_shared()
+    if C.groups == 1:
+        gl.warp_specialize(
+            [
+                (_consume, (operands, known, made, layout, rows, ring, first, gl.constexpr(0), C)),
+                (_feed, (sources, layout, rows, ring, C)),
+            ],
+            [1],
+            [40],
+        )
+    elif C.groups == 2:
+        gl.warp_specialize(
+            [
+                (_consume, (operands, known, made, layout, rows, ring, first, gl.constexpr(0), C)),
+                (_consume, (operands, known, made, layout, rows, ring, second, gl.constexpr(1), C)),
+                (_feed, (sources, layout, rows, ring, C)),
+            ],
+            [4, 1],
+            [232, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consume, (operands, known, made, layout, rows, ring, first, gl.constexpr(0), C)),
+                (_consume, (operands, known, made, layout, rows, ring, second, gl.constexpr(1), C)),
+                (_consume, (operands, known, made, layout, rows, ring, third, gl.constexpr(2), C)),
+                (_feed, (sources, layout, rows, ring, C)),
+            ],
+            [4, 4, 1],
+            [160, 160, 32],
+        )

@@ -1,0 +1,58 @@
+"""The deferred LayerNorm: FCSkip leaves its sum unnormalised, and its readers finish the job in their epilogues.
+
+The sum's tensor holds dense [rows, width] values, then FP32 statistics [rows, 2, SLOTS]: partial sums of each
+row, and of its squares. A row's slots add up to its totals.
+"""
+
+import triton
+import triton.language as tl
+
+from pipeline.plugins.kernels.hardware import await_own_kernel
+from pipeline.plugins.kernels.packing import live_rows
+
+
+@triton.jit
+def mean_and_gain(sums: tl.tensor, squares: tl.tensor, WIDTH: tl.constexpr, EPSILON: tl.constexpr) -> tuple:
+    """One pass is enough here: folding has centred everything in the sum but the previous norm's own output."""
+    mean = tl.sum(sums, 1, keep_dims=True) * (1.0 / WIDTH)
+    return mean, tl.rsqrt(tl.abs(tl.sum(squares, 1, keep_dims=True) * (1.0 / WIDTH) - mean * mean) + EPSILON)
+
+
+@triton.jit
+def add_skip(
+    x: tl.tensor,
+    skip: tl.tensor,
+    gamma: tl.tensor,
+    made: tl.tensor,
+    layout: tl.tensor,
+    y: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    PARTS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    EPSILON: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """FCSkip's epilogue as a kernel of its own. x is [PARTS, rows, WIDTH]: the partial sums of the GEMM."""
+    await_own_kernel(DEPENDENT)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    live = live_rows(layout, rows)
+    at, inside = row * WIDTH + column, (row < live) & (column < WIDTH)
+    total = tl.load(skip + at, inside, 0).to(tl.float32)
+    product = tl.load(x + at, inside, 0).to(tl.float32)
+    for part in tl.static_range(1, PARTS):
+        product += tl.load(x + part * rows * WIDTH + at, inside, 0).to(tl.float32)
+    if gamma is not None:
+        scale = tl.load(gamma + tl.broadcast_to(column, total.shape), inside, 0)
+        mean, gain = mean_and_gain(total, total * total, WIDTH, EPSILON)
+        total = (total - mean) * gain * scale
+    total += product
+    tl.store(y + at, total, inside)
+    slot = tl.arange(0, 2 * SLOTS)[None, :]
+    sums, squares = tl.sum(total, 1, keep_dims=True), tl.sum(total * total, 1, keep_dims=True)
+    tl.store(
+        made + row * (2 * SLOTS) + slot, tl.where(slot == 0, sums, tl.where(slot == SLOTS, squares, 0.0)), row < live
+    )

@@ -1,0 +1,54 @@
+"""The launch of the GEMM for sm_90."""
+
+from pipeline.plugins.launches.call import Call
+from pipeline.plugins.launches.tiles import BAND, Problem, Tile
+from pipeline.plugins.plan import PROCESSORS, Buffer, Launch, Tiles
+
+
+def launch(call: Call, problem: Problem, tile: Tile, slots: int, y: Buffer) -> Launch:
+    """If y is not the call's own output, the skip is left for the next kernel to add."""
+    x, kernel = call.inputs["x"], call.inputs["kernel"]
+    across = -(-problem.n // tile.n)
+    adds_skip = problem.adds_skip and y is call.y
+    normalizes = "x" if "x" in call.statistics else "skip" if adds_skip and "skip" in call.statistics else None
+    config = {
+        "n": problem.n,
+        "k": problem.k,
+        "tile_m": tile.m,
+        "tile_n": tile.n,
+        "main_n": tile.main_n,
+        "rest_n": tile.rest_n,
+        "tile_k": tile.k,
+        "across": across,  # tiles in a row of y
+        "parts": tile.parts,
+        "steps": -(-problem.k // (tile.k * tile.parts)),  # of tile_k in each part
+        "stages": tile.stages,
+        "groups": tile.groups,
+        "chunk": tile.chunk,  # columns that the epilogue finishes at a time
+        "staged": tile.staged(problem),
+        "activation": problem.activation,
+        "adds_skip": adds_skip,
+        "normalizes_x": normalizes == "x",
+        "normalizes_skip": normalizes == "skip",
+        "slots": slots if normalizes or adds_skip else 8,
+        "epsilon": call.attributes["epsilon"] if normalizes else 0,
+        # Each kernel of a layer starts on the rows that the one before it wrote last, which are still in L2.
+        "backwards": problem.activation != "none",
+        "early": call.early,
+    }
+    arguments = {
+        **call.buffers("bias", "layout"),
+        "x": Tiles.of_rows(x, BAND, tile.k),
+        "kernel": Tiles.of_rows(kernel, tile.main_n, tile.k),
+        "kernel_rest": Tiles.of_rows(kernel, tile.rest_n, tile.k) if tile.rest_n else None,
+        "skip": Tiles.of_rows(call.inputs["skip"], BAND, tile.chunk) if adds_skip else None,
+        "gamma": call.inputs["skip_gamma"] if normalizes == "skip" else None,
+        "known": call.statistics[normalizes] if normalizes else None,
+        "made": call.statistics["y"] if adds_skip else None,
+        "y": Tiles.of_rows(y, BAND, tile.chunk) if tile.staged(problem) else y,
+        "rows": x.rows,
+        "C": config,
+    }
+    tiles = x.rows.ceil_div(tile.m) * (across * tile.parts)
+    # A lone warpgroup leaves half of the registers, so that the small kernels around it can overlap with it.
+    return Launch("hopper_gemm.gemm", tiles.min(PROCESSORS), arguments, registers=128 if tile.groups == 1 else None)

@@ -1,0 +1,194 @@
+"""Lowering, compiling for each GPU, TensorRT's builder, and the engine folder."""
+
+import importlib.util
+import json
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import triton
+
+from pipeline import BertfuseError, Session, files
+from pipeline.backends import tensorrt
+from pipeline.build import build
+from pipeline.manifest import Manifest
+from pipeline.passes import lowering
+from pipeline.passes.model import constants
+from pipeline.passes.reading import read_model
+from pipeline.plugins import cache, ops
+from pipeline.plugins.compiler import compile_all, job_of
+from pipeline.plugins.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from pipeline.plugins.launches import plan_of
+from pipeline.plugins.target import Target
+from pipeline.settings import Settings
+from pipeline.signature import Signature
+from pipeline.validate import validate
+from tests import spellings
+from tests.graphs import Builder, assert_close, encoder, feeds_for, reference
+
+SMALL = {"backend": "direct", "batch_size": (2,), "sequence_length": (16,)}
+needs_rtx = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="TensorRT-RTX is not installed")
+
+
+def machine_code(binary, folder):
+    (folder / "kernel.cubin").write_bytes(binary.cubin)
+    tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+    return subprocess.run([tool, "-sass", folder / "kernel.cubin"], capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize(
+    ("arch", "instructions"),
+    [
+        ("sm_80", ["HMMA", "LDGSTS"]),
+        ("sm_86", ["HMMA", "LDGSTS"]),
+        ("sm_89", ["HMMA", "LDGSTS"]),
+        ("sm_90", ["HGMMA", "UTMALDG", "ACQBULK"]),
+        ("sm_100", ["UTCHMMA", "UTMALDG", "ACQBULK"]),
+        ("sm_120", ["HMMA", "UTMALDG", "ACQBULK"]),
+    ],
+)
+def test_bert_base_compiles_to_tensor_core_code_within_shared_memory(arch, instructions, tmp_path):
+    graph, target = lowering.lower(encoder(768, 12, layers=2), FLOAT16).model.graph, Target.named(arch)
+    launches = {node.name: plan_of(node, target, 32, 512).launches for node in graph.nodes}
+    binaries = compile_all(job_of(launch, target) for each in launches.values() for launch in each)
+    assert max(binary.shared_bytes for binary in binaries.values()) <= target.shared_bytes
+    widest = launches[next(node.name for node in graph.nodes if node.op == "NormFC")][-1]
+    code = machine_code(binaries[job_of(widest, target)], tmp_path)
+    assert [name for name in instructions if name not in code] == []
+
+
+def test_lowered_graph_computes_what_the_fused_one_does():
+    model, feeds = encoder(layers=3), feeds_for(["11100", "00111", "10101"])
+    lowered = lowering.lower(model, FLOAT32).model
+    assert Counter(node.op for node in lowered.graph.nodes)["FinishNorm"] == 1
+    found = reference(lowering.as_reference(lowered), feeds)
+    for name, wanted in reference(model, feeds).items():
+        assert_close(found[name], wanted, feeds["attention_mask"], 1e-5)
+
+
+def test_weight_past_fp16_is_named_with_a_way_out():
+    model = encoder()
+    tensor = next(tensor for tensor in constants(model.graph) if tensor.shape == (256, 64))
+    tensor.name, tensor.values[3, 3] = "l0_intermediate_dense_kernel", 1e5
+    with pytest.raises(BertfuseError, match=r"'l0_intermediate_dense_kernel'.*--bf16"):
+        lowering.lower(model, FLOAT16)
+    assert lowering.lower(model, BFLOAT16).notes == []
+
+
+def test_head_past_the_kernels_limit_runs_as_standard_nodes():
+    model, feeds = encoder(160, 1), feeds_for(["110", "011"])
+    lowered = lowering.lower(model, FLOAT16)
+    assert "heads are wider than 128" in lowered.notes[0]
+    assert_close(reference(lowering.as_reference(lowered.model), feeds)["hidden"], reference(model, feeds)["hidden"])
+
+
+def test_partly_fused_graph_builds_and_says_what_it_costs(tmp_path, capsys):
+    build(spellings.export(tmp_path / "model.onnx", mask=spellings.window(3)), tmp_path / "engine", Settings(**SMALL))
+    said = capsys.readouterr().err
+    assert "padding is computed" in said
+    assert "on the CPU" in said
+    assert "1 Softmax" in said
+    assert not Manifest.load(tmp_path / "engine").signature.unpadded
+    validate(tmp_path / "engine")
+
+
+def test_folder_holds_what_the_manifest_lists(bert_engine):
+    import transformers
+
+    manifest = Manifest.load(bert_engine)
+    assert files.files_in(bert_engine) == sorted([*manifest.checksums, "manifest.json"])
+    assert manifest.profiles == [[8, 130]]
+    assert transformers.AutoTokenizer.from_pretrained(bert_engine / "tokenizer")("a")["input_ids"] == [2, 5, 3]
+    lowered = onnx.load(bert_engine / "lowered.onnx")
+    assert not lowered.functions
+    assert {node.domain for node in lowered.graph.node} == {ops.DOMAIN}
+    assert [output.type.tensor_type.elem_type for output in lowered.graph.output] == [onnx.TensorProto.FLOAT] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "said"),
+    [
+        ("libbertfuse.so", Path.unlink, r"libbertfuse\.so is missing"),
+        (
+            "lowered.onnx",
+            lambda path: path.write_bytes(path.read_bytes()[:999]),
+            r"lowered\.onnx is damaged.*manifest's",
+        ),
+        ("manifest.json", lambda path: path.write_text("{"), r"manifest\.json is damaged"),
+        ("manifest.json", lambda path: path.write_text(json.dumps({"format": 99})), "format 99, this release reads 1"),
+    ],
+)
+def test_damaged_folder_is_refused(bert_engine, tmp_path, name, damage, said):
+    damage(shutil.copytree(bert_engine, tmp_path / "engine") / name)
+    with pytest.raises(BertfuseError, match=said):
+        Session(tmp_path / "engine")
+
+
+def test_rebuild_replaces_an_engine_but_no_file_of_the_users(bert_onnx, bert_engine, tmp_path):
+    folder = shutil.copytree(bert_engine, tmp_path / "engine")
+    build(bert_onnx, folder, Settings(**SMALL))
+    assert Manifest.load(folder).profiles == [[2, 16]]
+    (folder / "notes.txt").write_text("mine")
+    with pytest.raises(BertfuseError, match=r"holds notes\.txt"):
+        build(bert_onnx, folder, Settings(**SMALL))
+    assert (folder / "notes.txt").read_text() == "mine"
+    assert [path.name for path in tmp_path.iterdir()] == ["engine"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"arch": "sm_75"}, "too old"),
+        ({"arch": "hopper"}, "unknown GPU architecture"),
+        ({"sequence_length": (131,)}, "ends at 130"),
+        ({"batch_size": (10**9,)}, "too large"),
+    ],
+)
+def test_impossible_settings_leave_nothing(bert_onnx, tmp_path, settings, said):
+    with pytest.raises(BertfuseError, match=said):
+        build(bert_onnx, tmp_path / "new" / "engine", Settings(**{**SMALL, **settings}))
+    assert not list(tmp_path.iterdir())
+
+
+def test_damaged_cache_entry_is_compiled_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("BERTFUSE_CACHE", str(tmp_path))
+    b, target = Builder(), Target.named("sm_80")
+    (node,) = b.model(y=b.add(ops.Normalize(x=b.input("x", np.float32, 8)), None, None, 8)).graph.nodes
+    jobs = [job_of(launch, target) for launch in plan_of(node, target, 1, 1).launches]
+    wanted = compile_all(jobs)
+    (entry,) = cache.folder().iterdir()
+    entry.write_bytes(entry.read_bytes()[:-9])
+    assert compile_all(jobs) == wanted
+
+
+@needs_rtx
+def test_tensorrt_rtx_builds_an_engine_with_two_profiles(bert_onnx, tmp_path):
+    options = ["--backend", "tensorrt-rtx", "--fp16", "-b", "1", "-b", "4", "-s", "64", "-o", tmp_path / "engine"]
+    subprocess.run([sys.executable, "-m", "pipeline", "build", bert_onnx, *options], check=True)
+    manifest = Manifest.load(tmp_path / "engine")
+    assert manifest.profiles == [[1, 64], [4, 64]]
+    assert manifest.tensorrt_version
+    assert (tmp_path / "engine" / "model.engine").stat().st_size > 100_000
+    assert "libbertfuse.so" not in manifest.checksums
+    validate(tmp_path / "engine")
+
+
+@needs_rtx
+@pytest.mark.parametrize(
+    ("body", "said"),
+    [
+        ("y = Det(x)", r"(?s)could not parse.*Det"),
+        ("w = Constant<value_floats=[1.0, 2.0, 3.0]>() y = Add(x, w)", r"(?s)could not build.*profile"),
+    ],
+)
+def test_parser_and_builder_errors_are_passed_on(body, said, tmp_path):
+    text = f'<ir_version: 10, opset_import: ["": 18]> g (float[b, s] x) => (float[b, s] y) {{{body}}}'
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "lowered.onnx")
+    signature = Signature.of(read_model(tmp_path / "lowered.onnx").graph)
+    with pytest.raises(BertfuseError, match=said):
+        tensorrt.build("tensorrt-rtx", tmp_path, 0, signature, [(2, 8)], lambda *_: None)

@@ -1,0 +1,79 @@
+"""What Session accepts and refuses. The checks are the same for an ONNX file and for an engine."""
+
+import numpy as np
+import pytest
+
+from pipeline import BertfuseError, Session
+from pipeline.manifest import Manifest
+from pipeline.runtime import cuda
+from pipeline.runtime.graphs import CAPACITY, GraphCache
+
+IDS, MASK = np.array([[5, 6, 7], [8, 9, 0]]), np.array([[1, 1, 1], [1, 1, 0]])
+FEEDS = {"input_ids": IDS, "attention_mask": MASK, "token_type_ids": 1 - MASK}
+
+
+@pytest.fixture(scope="module", params=["bert_onnx", pytest.param("bert_engine", marks=pytest.mark.gpu)])
+def session(request):
+    return Session(request.getfixturevalue(request.param))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"input_ids": IDS.astype(np.int32), "attention_mask": MASK.astype(bool)},
+        {"input_ids": IDS.tolist(), "attention_mask": MASK.astype(np.float32)},
+        {"input_ids": np.repeat(IDS, 2, 1)[:, ::2], "attention_mask": np.asfortranarray(MASK, np.uint8)},
+    ],
+)
+def test_any_type_layout_and_order_gives_the_same(session, changes):
+    np.testing.assert_equal(session.run(dict(reversed({**FEEDS, **changes}.items()))), session.run(FEEDS))
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"input_ids": IDS * 1.0}, "'input_ids' holds float64"),
+        ({"input_ids": IDS + 2**32}, "'input_ids' holds 4294967301: it takes 0 to 199"),
+        ({"input_ids": -IDS}, "'input_ids' holds -5"),
+        ({"input_ids": -IDS.astype(np.int8) - 100}, "'input_ids' holds -105"),
+        ({"input_ids": [[2**70] * 3] * 2}, "'input_ids' holds object"),
+        ({"input_ids": [[1, 2, 3], [4]]}, "'input_ids' is not a rectangular array"),
+        ({"input_ids": IDS[0]}, r"'input_ids' has shape \[3\]"),
+        ({"token_type_ids": MASK * 2}, "'token_type_ids' holds 2: it takes 0 to 1"),
+        ({"attention_mask": MASK * 0.5}, "'attention_mask' holds 0.5"),
+        ({"attention_mask": MASK[:, :2]}, "'attention_mask' has sequence size 2, but 'input_ids' has 3"),
+        ({"attention_mask": None}, "'attention_mask' is missing"),
+        ({"mask": MASK}, "no input 'mask'"),
+        (dict.fromkeys(FEEDS, IDS[:0]), "is empty"),
+        (dict.fromkeys(FEEDS, np.ones((1, 131), int)), "'input_ids'.* 131 .*130"),
+    ],
+)
+def test_bad_input_is_named_with_its_limit(session, changes, said):
+    with pytest.raises(BertfuseError, match=said):
+        session.run({name: value for name, value in {**FEEDS, **changes}.items() if value is not None})
+
+
+def test_shape_must_fit_one_profile(bert_engine):
+    signature, profiles = Manifest.load(bert_engine).signature, [(1, 128), (8, 16)]
+    signature.require_shapes([(8, 16)] * 3, profiles)
+    with pytest.raises(BertfuseError, match=r"2 x 17 .* 1 x 128 or 8 x 16"):
+        signature.require_shapes([(2, 17)] * 3, profiles)
+
+
+@pytest.mark.skipif(not cuda.why_no_gpu(), reason="this machine has a GPU")
+def test_engine_without_a_gpu_says_so(bert_engine):
+    with pytest.raises(BertfuseError, match="needs a GPU"):
+        Session(bert_engine)
+
+
+def test_graph_cache_is_bounded_and_ignores_passing_shapes():
+    cache, captured = GraphCache(), []
+
+    def ask(shape):
+        return cache.get(shape, lambda: captured.append(shape) or [shape])
+
+    assert not any(ask(shape) for shape in range(1000))
+    for _ in range(20):
+        kept = [shape for shape in range(1000) if ask(shape)]
+    assert len(kept) == len(captured) == CAPACITY
+    assert [ask("popular") for _ in range(200)][-1] == ["popular"]

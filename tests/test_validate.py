@@ -1,0 +1,112 @@
+"""`validate` passes what is right, and fails on each classic mistake."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from pipeline import BertfuseError, files
+from pipeline.build import build
+from pipeline.fuse import fuse
+from pipeline.passes.reading import read_model
+from pipeline.settings import Settings
+from pipeline.validate import validate
+from pipeline.validation.judge import judge
+from pipeline.validation.target import Target
+
+ROOT = Path(__file__).parent.parent
+
+
+def swap_q_and_k(nodes):
+    for tensor in nodes["l1_attention_self_qkv"].inputs[1:]:
+        tensor.values = tensor.values.reshape(2, 3, 32, -1)[:, [1, 0, 2]].reshape(tensor.shape)
+
+
+def drop_bias(nodes):
+    nodes["l0_output_dense"].inputs[2].values = np.zeros(64, np.float32)
+
+
+def ignore_mask(nodes):
+    for name in ("l0_attention_self", "l1_attention_self"):
+        nodes[name].inputs.pop()
+        nodes[name].attrs["operands"] = "qkv"
+
+
+@pytest.mark.parametrize(
+    ("mistake", "layer"),
+    [(swap_q_and_k, "l1_attention_self"), (drop_bias, "l0_output_layernorm"), (ignore_mask, "l0_attention_self")],
+)
+@pytest.mark.parametrize("built", [False, True])
+def test_mistake_fails_and_its_layer_is_named(mistake, layer, built, bert_onnx, tmp_path):
+    fuse(bert_onnx, target := tmp_path / "fused.onnx", Settings())
+    model = read_model(target)
+    mistake({node.name: node for node in model.graph.nodes})
+    files.save_model(model, target)
+    if built:
+        build(target, target := tmp_path / "engine", Settings(backend="direct", batch_size=(4,)))
+    elif mistake is drop_bias:
+        layer = "l0_output_dense"
+    with pytest.raises(BertfuseError, match=f"first layer that diverges is {layer}\\."):
+        validate(target)
+
+
+def test_engine_passes_and_says_what_ran(bert_engine):
+    report = validate(bert_engine)
+    assert {verdict.output for verdict in report.verdicts} == {"last_hidden_state", "pooler_output"}
+    assert min(verdict.least_cosine for verdict in report.verdicts) > 0.9999
+    assert (report.not_run is None) == report.ran.startswith("the engine (")
+    with pytest.raises(BertfuseError, match="is off by"):
+        validate(bert_engine, least_cosine=1 - 1e-12)
+
+
+def test_feeds_have_text_every_padding_and_the_extreme_shapes(bert_engine):
+    feeds = Target.at(bert_engine).feeds(on_gpu=True)
+    assert {feed.real.shape for feed in feeds} == {(1, 1), (3, 37), (8, 130)}
+    (left,) = (feed for feed in feeds if "text, padding: left" in feed.label)
+    assert not left.real[:, 0].any()
+    assert [ids[real][[0, -1]].tolist() for ids, real in zip(left.arrays["input_ids"], left.real, strict=True)] == [
+        [2, 3]
+    ] * 3
+    assert any((np.abs(np.diff(feed.real.astype(int))).sum(1) > 2).any() for feed in feeds)
+    assert any(feed.arrays["token_type_ids"].any() for feed in feeds)
+
+
+@pytest.mark.parametrize("corrupt", [lambda v: v[::-1], lambda v: v * 1.1, lambda v: v * np.nan, lambda v: v * 0])
+def test_one_bad_token_fails_but_padding_does_not_count(bert_engine, corrupt):
+    feed = Target.at(bert_engine).feeds(on_gpu=True)[-1]
+    wanted = np.random.default_rng(0).normal(size=(*feed.real.shape, 64)).astype(np.float32)
+    found = wanted * feed.real[..., None]
+    assert judge("y", feed, found, wanted, 0.999, unpadded=True).fault is None
+    found[5, 77] = corrupt(found[5, 77])
+    assert "[5, 77" in judge("y", feed, found, wanted, 0.999, unpadded=True).fault
+
+
+def test_moved_engine_asks_for_its_reference(bert_engine, bert_onnx, tmp_path):
+    moved = shutil.copytree(bert_engine, tmp_path / "a" / "b" / "engine")
+    with pytest.raises(BertfuseError, match="--reference"):
+        validate(moved)
+    assert validate(moved, bert_onnx).verdicts
+
+
+def test_stock_polygraphy_commands_of_the_docs(bert_onnx, tmp_path):
+    (tmp_path / "artifacts").mkdir()
+    fused = tmp_path / "artifacts" / "fused.onnx"
+    fuse(Path(shutil.copy(bert_onnx, tmp_path / "artifacts")), fused, Settings())
+    page = (ROOT / "docs" / "validation.md").read_text()
+    script = page.split("### Without a GPU")[1].split("```")[1].removeprefix("sh")
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
+
+    def run():
+        return subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+
+    assert (done := run()).returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("agrees") == 16
+    model = read_model(fused)
+    swap_q_and_k({node.name: node for node in model.graph.nodes})
+    files.save_model(model, fused)
+    assert (done := run()).returncode != 0
+    assert "is off by" in done.stdout
