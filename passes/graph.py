@@ -55,7 +55,7 @@ def cast(x: gs.Tensor, y: gs.Variable, dtype: np.dtype) -> gs.Node:
     return gs.Node("Cast", f"cast to {y.name}", {"to": type_code(dtype)}, [x], [y])
 
 
-def twin(tensor: gs.Tensor, label: str, dtype: np.dtype | None = None) -> gs.Variable:
+def twin(tensor: gs.Tensor, label: str, dtype: np.dtype | int | None = None) -> gs.Variable:
     """A new tensor for the same values in another form. `original_name` undoes its name."""
     return gs.Variable(f"{tensor.name}@{label}", tensor.dtype if dtype is None else dtype, tensor.shape)
 

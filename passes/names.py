@@ -18,7 +18,8 @@ _WEIGHT_SUFFIXES = {
 
 def _layer_roles(graph: gs.Graph) -> dict[int, tuple[int, str]]:
     """The layer and the role of each node of the encoder, by the node's id."""
-    roles, layer = {}, 0
+    roles: dict[int, tuple[int, str]] = {}
+    layer = 0
     for node in graph.nodes:
         if ops.is_plugin(node, ops.QKVToContext):
             roles |= {id(node): (layer, "attention_self"), id(node.i()): (layer, "attention_self_qkv")}

@@ -30,12 +30,14 @@ class Path:
 
 def paths_to(probe: Probe, end: gs.Tensor, through: Collection[str], branching: bool = False) -> Iterator[Path]:
     """Each path from one activation to `end`, shortest first. Unless branching, a node reads the data once."""
-    front, nodes, plumbing = {end.name: end}, [], []
+    front = {end.name: end}
+    nodes: list[gs.Node] = []
+    plumbing: list[gs.Tensor] = []
     while len(nodes) <= _MAX_NODES:
-        if len(front) == 1:
-            yield Path(*front.values(), end, list(nodes), list(plumbing))
         # Stepping back from the latest tensor first lets branches meet.
         latest = max(front.values(), key=probe.position)
+        if len(front) == 1:
+            yield Path(latest, end, list(nodes), list(plumbing))
         node = producer(latest)
         if node is None or node.op not in through or node.domain:
             return

@@ -86,7 +86,7 @@ class Probe:
 
     def at(self, batch: int, sequence: int) -> "Sample":
         """The graph at these sizes, as far as its inputs leave them free."""
-        kinds = {}
+        kinds: dict[str, Kind | None] = {}
         for tensor in self._inputs.values():
             free = (batch, sequence, sequence)
             declared = tensor.shape if tensor.shape is not None else [None, None]

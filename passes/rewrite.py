@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx_graphsurgeon as gs
 
@@ -31,7 +31,7 @@ class Replacement:
 
 
 # A node without outputs takes over the matched tensor. A tensor stands in for it.
-Result = gs.Node | gs.Tensor | Replacement
+Result: TypeAlias = gs.Node | gs.Tensor | Replacement
 
 
 @dataclass(frozen=True)

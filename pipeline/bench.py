@@ -53,7 +53,7 @@ def _milliseconds_by_plugin(
                     continue
                 known |= (staging := Staging(stage, device))(known, stream.handle)
                 for name, taken in stage.seconds_by_node(stream.handle).items():
-                    total[ops[name]] += 1000 * taken  # type: ignore[assignment]
+                    total[ops[name]] += 1000 * taken
                 del staging  # its buffers were in use until here
     return totals
 

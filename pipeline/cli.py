@@ -50,7 +50,7 @@ def _settings(arguments: dict[str, Any]) -> Settings:
         chosen = [choice for choice in setting.choices if setting.flag_per_choice and arguments.pop(choice, False)]
         if len(chosen) > 1:
             raise BertfuseError(f"choose one of {' and '.join('--' + choice for choice in chosen)}")
-        given |= {name: choice for choice in chosen}
+        given |= {name: chosen[0]} if chosen else {}
     return resolve(arguments.pop("config"), given)
 
 

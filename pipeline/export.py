@@ -1,4 +1,4 @@
-"""The export stage: a HuggingFace model becomes an ONNX file with dynamic batch and sequence, checked against PyTorch."""
+"""The export stage: a HuggingFace model becomes an ONNX file with dynamic shapes, checked against PyTorch."""
 
 import logging
 import tempfile

@@ -82,7 +82,7 @@ def check(
                 [SessionRunner(session.run, target.signature), ModelRunner(reference, rows_stand_alone)], comparison
             )
         ran = f"the engine ({cuda.device_at(0).name})"
-        tapped = functools.partial(_on_plugins, target.path) if has_kernels else tapped  # type: ignore[assignment]
+        tapped = functools.partial(_on_plugins, target.path) if has_kernels else tapped
     else:
         ran = "the file in onnxruntime"
         if target.manifest:

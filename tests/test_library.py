@@ -122,7 +122,8 @@ for node in read_model(folder / "lowered.onnx").graph.nodes:
         core = plugin.get_capability_interface(trt.PluginCapabilityType.CORE)
         assert (core.plugin_name, core.plugin_namespace) == (node.op, ops.DOMAIN)
         assert plugin.get_capability_interface(trt.PluginCapabilityType.BUILD).num_outputs == 1
-        assert plugin.get_capability_interface(trt.PluginCapabilityType.RUNTIME).interface_info.kind == "PLUGIN_V3ONE_RUNTIME"
+        runtime = plugin.get_capability_interface(trt.PluginCapabilityType.RUNTIME)
+        assert runtime.interface_info.kind == "PLUGIN_V3ONE_RUNTIME"
     print(node.op)
 """
 

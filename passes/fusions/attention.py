@@ -206,8 +206,8 @@ def standard_op(
     require(not options, f"it sets {', '.join(options)}")
     require(not any(tensor.name for tensor in node.inputs[4:]), "it has a cache of past keys")
     require(not any(t.outputs or is_output(graph, t) for t in node.outputs[1:]), "its attention map is an output")
-    heads = node.attrs.get("q_num_heads") if len(probe.samples[0].shape(q)) == 3 else None
-    require(heads is None or node.attrs.get("kv_num_heads") == heads, "its Q, K and V differ in heads or head size")
+    heads = node.attrs.get("q_num_heads", 0) if len(probe.samples[0].shape(q)) == 3 else 0
+    require(not heads or node.attrs.get("kv_num_heads") == heads, "its Q, K and V differ in heads or head size")
 
     def side_by_side(values: np.ndarray, batch: int, sequence: int) -> np.ndarray:
         require(values.shape[:2] == (batch, sequence), "its operands are not split into heads")

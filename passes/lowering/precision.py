@@ -22,7 +22,8 @@ def _narrowed(tensor: gs.Constant, dtype: np.dtype) -> np.ndarray:
         raise BertfuseError(f"the weight '{original_name(tensor)}' holds NaN or infinity: the model file is damaged")
     if largest > (most := float(ml_dtypes.finfo(dtype).max)):
         raise BertfuseError(
-            f"the weight '{original_name(tensor)}' holds {largest:g}, but {dtype} ends at {most:g}: build with --bf16 or --fp32"
+            f"the weight '{original_name(tensor)}' holds {largest:g}, but {dtype} ends at {most:g}: "
+            "build with --bf16 or --fp32"
         )
     return values.astype(dtype, copy=False)
 

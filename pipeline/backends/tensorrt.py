@@ -114,7 +114,7 @@ def build(
     profiles: Sequence[Sequence[int]],
     show: Callable[[str, int, int], None],
 ) -> str:
-    """Writes the plan beside the folder's lowered.onnx, which has this many plugin nodes. Returns TensorRT's version."""
+    """Writes the plan beside the folder's lowered.onnx, with its count of plugin nodes. Returns TensorRT's version."""
     trt = module_of(backend)
     logger = logger_of(trt)
     logger.errors.clear()

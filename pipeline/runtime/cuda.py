@@ -90,7 +90,7 @@ class PinnedMemory:
     def __init__(self, device: Device, size: int) -> None:
         self.size = size
         self.address = int(device.own(self, driver.cuMemFreeHost, checked(driver.cuMemAllocHost(max(size, 1)))))
-        self.bytes = np.frombuffer((ctypes.c_uint8 * size).from_address(self.address), np.uint8)
+        self.bytes = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self.address))
 
 
 class Stream:

@@ -15,8 +15,8 @@ Shapes = tuple[Shape, ...]
 class Program(Protocol):
     """Work on the GPU, over dense, aligned buffers. One caller at a time, with the device's context current."""
 
-    inputs: Mapping[str, np.dtype]
-    outputs: Mapping[str, np.dtype]
+    inputs: dict[str, np.dtype]
+    outputs: dict[str, np.dtype]
 
     def output_shapes(self, shapes: Shapes) -> Shapes: ...
 

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 PADDINGS = ("right", "left", "holed", "none")
 # A larger batch repeats this many rows, so that the reference need not run them all.
 DISTINCT_ROWS = 5
-_ODD = (3, 37)
 _SENTENCES = (Path(__file__).parent / "sentences.txt").read_text(encoding="utf-8").splitlines()
 
 
@@ -74,14 +73,18 @@ def make_feed(
     return Feed(label, arrays, real[repeated])
 
 
+def _odd_shape(profile: tuple[int, int]) -> tuple[int, int]:
+    return min(profile[0], 3), min(profile[1], 37)
+
+
 def odd_feed(signature: Signature, profile: tuple[int, int], tokenizer: "Tokenizer | None") -> Feed:
-    return make_feed(signature, *map(min, _ODD, profile), PADDINGS, tokenizer)
+    return make_feed(signature, *_odd_shape(profile), PADDINGS, tokenizer)
 
 
 def all_feeds(signature: Signature, profiles: list[tuple[int, int]], tokenizer: "Tokenizer | None") -> Iterator[Feed]:
     yield make_feed(signature, 1, 1, ("none",))
     for padding in PADDINGS[:3]:
         for source in dict.fromkeys([tokenizer, None]):
-            yield make_feed(signature, *map(min, _ODD, max(profiles)), (padding,), source)
+            yield make_feed(signature, *_odd_shape(max(profiles)), (padding,), source)
     for profile in profiles:
         yield make_feed(signature, *profile, PADDINGS[::-1], tokenizer)
