@@ -108,7 +108,8 @@ def rewrite(graph: gs.Graph, rules: Sequence[Rule], **tools: Any) -> dict[str, s
         return None
 
     for _ in range(_MAX_SWEEPS):
-        known, ordered, changed = set(map(id, graph.nodes)), [], False
+        known, changed = set(map(id, graph.nodes)), False
+        ordered: list[gs.Node] = []
         for node in graph.nodes:
             if node.outputs and (result := attempt(node)) is not None:
                 ordered += _new_nodes(_install(graph, node.outputs[0], result), known)

@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -37,16 +37,17 @@ def _latencies(session: Session, feeds: dict[str, np.ndarray], seconds: float) -
 
 def _milliseconds_by_plugin(
     folder: Path, feeds: list[dict[str, np.ndarray]], device: cuda.Device
-) -> list[Counter[str]]:
+) -> list[dict[str, float]]:
     """Through the direct backend, whatever the engine's: both run the same plugins."""
     if not (folder / library.NAME).exists():
-        return [Counter() for _ in feeds]
-    model, totals = read_model(folder / LOWERED), []
+        return [{} for _ in feeds]
+    model = read_model(folder / LOWERED)
+    totals: list[dict[str, float]] = []
     ops = {node.name: node.op for node in model.graph.nodes}
     with device:
         stages, stream = direct.stages_of(model, host.Library(folder / library.NAME), device, {}), cuda.Stream(device)
         for known in map(dict, feeds):
-            totals.append(total := Counter[str]())
+            totals.append(total := defaultdict[str, float](float))
             for stage in stages:
                 if not isinstance(stage, Chain):
                     known |= stage(known) if callable(stage) else {}

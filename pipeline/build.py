@@ -63,7 +63,7 @@ def _cost_notes(lowered: lowering.Lowered, backend: str) -> list[str]:
     return [*lowered.notes, f"these standard nodes run in FP32 {where}: {counted(standard)}"]
 
 
-def _run_once(folder: Path, fused: Model) -> None:
+def _run_once(folder: Path, fused: Model, least_cosine: float | None) -> None:
     from pipeline import validate
     from pipeline.validation.feeds import odd_feed
     from pipeline.validation.target import Target as Built
@@ -72,7 +72,9 @@ def _run_once(folder: Path, fused: Model) -> None:
     assert built.manifest
     if validate.why_not_runnable(built) is None:
         batch, sequence = built.manifest.profiles[-1]
-        validate.check(built, fused, [odd_feed(built.signature, (batch, sequence), tokenizer.load(fused.metadata))])
+        validate.check(
+            built, fused, [odd_feed(built.signature, (batch, sequence), tokenizer.load(fused.metadata))], least_cosine
+        )
         say("Ran the engine once: it agrees with the fused graph.")
 
 
@@ -128,7 +130,7 @@ def build_into(folder: Path, fused: Model, reference: Path | None, settings: Set
         checksums={name: manifest.checksum(folder / name) for name in files.files_in(folder) if name not in extras},
         extras=extras,
     ).save(folder)
-    _run_once(folder, fused)
+    _run_once(folder, fused, settings.min_cosine)
 
 
 @contextmanager

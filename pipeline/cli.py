@@ -45,7 +45,8 @@ def _options(stages: tuple[str, ...]) -> Iterator[inspect.Parameter]:
 
 
 def _settings(arguments: dict[str, Any]) -> Settings:
-    given = {name: arguments.pop(name) or None for name in DECLARATIONS if name in arguments}
+    given = {name: arguments.pop(name) for name in DECLARATIONS if name in arguments}
+    given = {name: value for name, value in given.items() if value != []}
     for name, setting in DECLARATIONS.items():
         chosen = [choice for choice in setting.choices if setting.flag_per_choice and arguments.pop(choice, False)]
         if len(chosen) > 1:
@@ -98,7 +99,7 @@ def _fuse(settings: Settings, onnx: Annotated[Path, typer.Argument()] = EXPORTED
     fuse(onnx, output, settings)
 
 
-@command("build", "fuse", "build")
+@command("build", "fuse", "build", "validate")
 def _build(settings: Settings, onnx: Annotated[Path, typer.Argument()] = FUSED, output: Output = ENGINE) -> None:
     """Build an engine folder from an ONNX file, fused or not."""
     from pipeline.build import build
@@ -106,21 +107,19 @@ def _build(settings: Settings, onnx: Annotated[Path, typer.Argument()] = FUSED, 
     build(onnx, output, settings)
 
 
-@command("validate")
+@command("validate", "validate")
 def _validate(
+    settings: Settings,
     target: Annotated[Path, typer.Argument(help="An engine folder or a fused ONNX file.")] = ENGINE,
     reference: Annotated[Path | None, typer.Option(help="The unfused export, if not the recorded one.")] = None,
-    min_cosine: Annotated[
-        float | None, typer.Option(min=0.5, max=1, help="The least cosine of any token or row, if not the default.")
-    ] = None,
 ) -> None:
     """Compare an engine or a fused file with the export in onnxruntime."""
     from pipeline.validate import validate
 
-    validate(target, reference, min_cosine)
+    validate(target, reference, settings.min_cosine)
 
 
-@command("compile", "export", "fuse", "build")
+@command("compile", "export", "fuse", "build", "validate")
 def _compile(
     settings: Settings,
     model: Annotated[str, typer.Argument(help="A Hub name, a local folder or an ONNX file.")] = DEFAULT_MODEL,

@@ -28,7 +28,11 @@ def compile_with(model: str, output: Path, settings: Settings) -> Path:
         fused, export = fused_from(source, settings)
         say("\n".join(fusion_lines(describe(fused))))
         build_into(folder, fused, export, settings)
-        report = check(Target.at(folder), read_model(export if export and export.is_file() else source))
+        report = check(
+            Target.at(folder),
+            read_model(export if export and export.is_file() else source),
+            least_cosine=settings.min_cosine,
+        )
         say("\n".join([*report.lines(), "Passed."]))
     return output
 

@@ -19,7 +19,7 @@ EXPORTED, FUSED, ENGINE = ARTIFACTS / "model.onnx", ARTIFACTS / "fused.onnx", AR
 @dataclass(frozen=True)
 class Declaration:
     stage: str
-    kind: type  # bool, str, or list (of positive integers)
+    kind: type  # bool, str, float (a cosine), or list (of positive integers)
     help: str
     choices: tuple[str, ...] = ()
     short: str | None = None
@@ -68,6 +68,12 @@ class Settings:
     tune: bool = _setting(
         False, "build", bool, "Time GEMM tiles on this GPU, and keep the winners in the timing cache."
     )
+    min_cosine: float | None = _setting(
+        None,
+        "validate",
+        float,
+        "The least cosine of any token or row to the reference. Default: 0.999, or 0.99 in BF16.",
+    )
     timing_cache_file: str = _setting("", "build", str, "The timing cache to read and, with --tune, to update.")
 
 
@@ -88,6 +94,10 @@ def _checked(name: str, value: Any) -> Any:
         if not all(type(size) is int and size > 0 for size in sizes):
             raise BertfuseError(f"{name} takes positive whole numbers, not {value!r}")
         return sizes
+    if declaration.kind is float:
+        if type(value) not in (int, float) or not 0 < value < 1:
+            raise BertfuseError(f"{name} takes a number between 0 and 1, not {value!r}")
+        return value
     if not isinstance(value, declaration.kind):
         raise BertfuseError(f"{name} takes {'true or false' if declaration.kind is bool else 'text'}, not {value!r}")
     if declaration.choices and value not in declaration.choices:

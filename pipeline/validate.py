@@ -102,7 +102,11 @@ def check(
         if any(map(ops.is_plugin, model.graph.nodes)):
             layer = layers.first_divergence(model, tapped, reference, feed, comparison.least_cosine)
         where = f" The first layer that diverges is {layer}." if layer else ""
-        hint = " If FP16's range or precision is the cause, build with --fp32." if comparison.least_cosine else ""
+        hint = (
+            " If 16-bit arithmetic is the cause, build with --fp32, or set --min-cosine."
+            if comparison.least_cosine
+            else ""
+        )
         raise BertfuseError(f"the output '{fault.output}' {fault.fault} on the feed {fault.feed}.{where}{hint}")
     return Report(ran, not_run, comparison.verdicts)
 

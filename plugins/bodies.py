@@ -37,8 +37,9 @@ ACTIVATIONS = {
 _GATE = """
     half = Constant<value_float=0.5>()
     halved = Mul(wide, half)
-    gated = Mul(halved, curve)
-    wide_activated = Add(halved, gated)
+    unit = Constant<value_float=1.0>()
+    gate = Add(curve, unit)
+    wide_activated = Mul(halved, gate)
     activated = CastLike(wide_activated, linear)"""
 
 # Each turns `real` [batch, sequence], of ones and zeros, into each token's `share` of the result.
