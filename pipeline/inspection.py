@@ -24,8 +24,9 @@ def _architecture(model: Model) -> Description:
             found["positions"] = "input" if "position_ids" in operands else node.attrs["positions"]
         elif "num_heads" in node.attrs:
             heads = node.attrs["num_heads"]
-            found |= {"layers": found.get("layers", 0) + 1, "hidden_size": width, "heads": heads}
-            found |= {"head_size": width // heads, "relative_bias": "relative_bias" in operands}
+            hidden = operands["kernel"].shape[1] if "kernel" in operands else width  # `build` may pad the heads
+            found |= {"layers": found.get("layers", 0) + 1, "hidden_size": hidden, "heads": heads}
+            found |= {"head_size": hidden // heads, "relative_bias": "relative_bias" in operands}
         elif node.name.endswith("intermediate_dense"):
             found |= {"intermediate_size": width, "activation": node.attrs["activation"]}
         elif ops.is_plugin(node, ops.Pool):

@@ -73,8 +73,12 @@ def _normalise(x: str) -> str:
 
 def _linear(y: str, x: str = "x") -> str:
     return f"""
-        weights = Transpose(kernel)
-        product = MatMul({x}, weights)
+        rows = Flatten<axis=-1>({x})
+        row_products = Gemm<transB=1>(rows, kernel)
+        leading = Shape<end=-1>({x})
+        columns = Shape(bias)
+        product_shape = Concat<axis=0>(leading, columns)
+        product = Reshape(row_products, product_shape)
         {y} = Add(product, bias)
     """
 

@@ -7,7 +7,8 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from pipeline.passes.graph import tidy
-from pipeline.passes.lowering import deferral, lookahead, merging, packing, precision
+from pipeline.passes.lowering import deferral, lookahead, merging, packing, precision, pruning
+from pipeline.passes.lowering.folder import Folder
 from pipeline.passes.model import Model
 from pipeline.passes.prepare import widen
 from pipeline.passes.rewrite import rewrite
@@ -36,10 +37,8 @@ def lower(fused: Model, dtype: np.dtype) -> Lowered:
     model = fused.expanded(lambda node: node.name in beyond)
     notes = [f"{name} runs as standard nodes: {why}" for name, why in beyond.items()]
     graph = model.graph
-    rewrite(graph, merging.PRUNING)
-    rewrite(graph, merging.MERGING)
-    fold = deferral.Folder()
-    for rules in deferral.ROUNDS:
+    fold = Folder()
+    for rules in (pruning.RULES, merging.RULES, *deferral.ROUNDS):
         rewrite(graph, rules, fold=fold)
     if obstacle := packing.remove_padding(graph):
         notes.append(f"padding is computed like real tokens: {obstacle}")

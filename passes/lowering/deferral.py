@@ -5,31 +5,15 @@ W * gamma with each row's mean taken away. As n ignores a shift of z, the GEMM t
 z's mean stays small, and one pass over it gives an accurate deviation.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from pipeline.passes.graph import made_by
+from pipeline.passes.lowering.folder import Folder
 from pipeline.passes.lowering.merging import absorbable
 from pipeline.passes.match import any_of, op
 from pipeline.passes.rewrite import feeding, require, rule
 from pipeline.plugins import ops
-
-
-class Folder:
-    """Makes each folded weight once, so that layers that share weights go on sharing them."""
-
-    def __init__(self) -> None:
-        self._made: dict[tuple[str, ...], gs.Constant] = {}
-
-    def __call__(self, compute: Callable[..., np.ndarray], *sources: gs.Constant) -> gs.Constant:
-        if (key := (compute.__name__, *(source.name for source in sources))) not in self._made:
-            name = f"{sources[0].name}@{compute.__name__}{len(self._made)}"
-            self._made[key] = gs.Constant(
-                name, compute(*(source.values for source in sources)).astype(np.float32, copy=False)
-            )
-        return self._made[key]
 
 
 def centred(values: np.ndarray, *shifts: np.ndarray) -> np.ndarray:

@@ -1,52 +1,14 @@
-"""Does less work: prunes tokens that no output needs, and joins neighbours so that they can share kernels."""
+"""Joins attention with its projection, and gives its heads a size that the fastest kernels take."""
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
-from pipeline.passes.graph import has_one_reader, made_by, readers
+from pipeline.passes.graph import has_one_reader
+from pipeline.passes.lowering.folder import Folder
 from pipeline.passes.match import op
 from pipeline.passes.rewrite import feeding, require, rule
 from pipeline.plugins import ops
-
-
-def _pooled(tensor: gs.Tensor, like: gs.Node) -> gs.Variable:
-    node = ops.Pool(**{**ops.arguments(like), "x": tensor})
-    return feeding(node, f"pooled {tensor.name} for {like.name}", tensor.dtype, [None, tensor.shape[-1]])
-
-
-def _on_pooled(node: gs.Node, pool: gs.Node, known: dict[str, gs.Tensor], graph: gs.Graph) -> gs.Node:
-    """The node again, on the one token that the pooling picks."""
-    given = ops.arguments(node)
-    for role in {"x", "skip"} & set(given):
-        tensor = given[role]
-        if tensor.name not in known:
-            maker = made_by(tensor, ops.FC, ops.SkipLayerNorm)
-            if maker is not None and _only_feeds(graph, tensor, pool):
-                moved = _on_pooled(maker, pool, known, graph)
-                known[tensor.name] = feeding(moved, f"pooled {maker.name}", tensor.dtype, [None, tensor.shape[-1]])
-            else:
-                known[tensor.name] = _pooled(tensor, pool)
-        given[role] = known[tensor.name]
-    return ops.OPS[node.op](**given)
-
-
-def _only_feeds(graph: gs.Graph, tensor: gs.Tensor, pool: gs.Node, depth: int = 8) -> bool:
-    """Whether all that is made from the tensor treats tokens alone and ends in the pooling."""
-    if depth == 0 or any(tensor is output for output in graph.outputs) or len(readers(tensor)) < len(tensor.outputs):
-        return False
-    return all(
-        node is pool
-        or (ops.is_plugin(node, ops.FC, ops.SkipLayerNorm) and _only_feeds(graph, node.outputs[0], pool, depth - 1))
-        for node in readers(tensor)
-    )
-
-
-@rule(op.Pool(op.SkipLayerNorm().named("last")).named("pool"))
-def pick_token_early(last: gs.Node, pool: gs.Node, graph: gs.Graph) -> gs.Node:
-    """Under a classifier, the last layer needs the other tokens only as keys and values."""
-    require(pool.attrs["mode"] == "first" and _only_feeds(graph, last.outputs[0], pool), "other tokens are read")
-    node = _on_pooled(last, pool, {}, graph)
-    node.name = f"pooled {last.name}"
-    return node
+from pipeline.plugins.plan import next_power_of_two
 
 
 def absorbable(fc: gs.Node, graph: gs.Graph) -> bool:
@@ -61,5 +23,26 @@ def fc_attention(fc: gs.Node, node: gs.Node, graph: gs.Graph) -> gs.Node:
     return ops.FCQKVToContext(**ops.operands(fc), **rest)
 
 
-PRUNING = [pick_token_early]
-MERGING = [fc_attention]
+@rule(op.FC(op.FCQKVToContext().named("attention")).named("fc"))
+def pad_heads(attention: gs.Node, fc: gs.Node, graph: gs.Graph, fold: Folder) -> gs.Node:
+    """Zeros fill each head up to a power of two, in the projections before and after it."""
+    context, before, after = attention.outputs[0], ops.arguments(attention), ops.arguments(fc)
+    heads = before["num_heads"]
+    size = context.shape[-1] // heads
+    extra = max(next_power_of_two(size), 16) - size
+    require(extra and has_one_reader(graph, context) and len(context.outputs) == 1, "its heads stay as they are")
+
+    def padded_rows(values: np.ndarray) -> np.ndarray:
+        by_head = values.reshape(3 * heads, size, -1)
+        return np.pad(by_head, [(0, 0), (0, extra), (0, 0)]).reshape(-1, *values.shape[1:])
+
+    def padded_columns(values: np.ndarray) -> np.ndarray:
+        return np.pad(values.reshape(-1, heads, size), [(0, 0), (0, 0), (0, extra)]).reshape(len(values), -1)
+
+    wider = ops.FCQKVToContext(**{**before, **{role: fold(padded_rows, before[role]) for role in ("kernel", "bias")}})
+    x = feeding(wider, f"padded {context.name}", context.dtype, [*context.shape[:-1], heads * (size + extra)])
+    wider.name = attention.name
+    return ops.FC(**{**after, "x": x, "kernel": fold(padded_columns, after["kernel"])})
+
+
+RULES = [fc_attention, pad_heads]

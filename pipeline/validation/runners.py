@@ -55,16 +55,12 @@ class ModelRunner(OnnxrtRunner):
 
     def infer_impl(self, feed_dict: Arrays, *args: Any, **kwargs: Any) -> Arrays:
         batch = max(len(array) for array in feed_dict.values())
-        if not self._rows_stand_alone or batch <= DISTINCT_ROWS:
-            return self._outputs(feed_dict)
-        outputs = self._outputs({name: array[:DISTINCT_ROWS] for name, array in feed_dict.items()})
-        return OrderedDict((name, array[np.arange(batch) % DISTINCT_ROWS]) for name, array in outputs.items())
-
-    def _outputs(self, feeds: Arrays) -> Arrays:
+        repeats = self._rows_stand_alone and batch > DISTINCT_ROWS
         try:
-            return super().infer_impl(feeds)
+            outputs = super().infer_impl({name: a[:DISTINCT_ROWS] if repeats else a for name, a in feed_dict.items()})
         except Exception as error:  # onnxruntime's errors share no narrower base
             raise BertfuseError(f"onnxruntime could not run the model on the test inputs: {error}") from error
+        return {name: a[np.arange(batch) % DISTINCT_ROWS] if repeats else a for name, a in outputs.items()}
 
 
 def compare(runners: Sequence[BaseRunner], comparison: Comparison) -> None:

@@ -28,7 +28,8 @@ def fast_tanh(x: tl.tensor) -> tl.tensor:
     """Good to 2^-11 of the result."""
     if INTERPRETED:
         return tanh(x)
-    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
 
 
 @triton.jit

@@ -132,36 +132,37 @@ def _finish(
     """The epilogue of these columns of a tile, a chunk at a time. Returns the sums of each row and of its squares."""
     WIDTH: gl.constexpr = total.shape[1]
     LAYOUT: gl.constexpr = mma_layout(C.chunk)
-    if C.chunk < WIDTH:
+    if WIDTH > C.chunk:
         left, right = total.reshape((BAND, 2, WIDTH // 2)).permute((0, 2, 1)).split()
         sums, squares = _finish(left, place, scales, own, y, FIRST, C)
         more_sums, more_squares = _finish(right, place, scales, own, y, FIRST + WIDTH // 2, C)
         return sums + more_sums, squares + more_squares
-    m, n, part, rows = place
-    mean, gain = scales
-    staging, biases, gammas = own
-    values = gl.convert_layout(total, LAYOUT)
-    bias = biases.slice(FIRST, WIDTH).load(gl.SliceLayout(0, LAYOUT))[None, :]
-    values = values * gain[:, None] + bias if C.normalizes_x else values + bias
-    if C.staged == 0:
-        row = m + gl.arange(0, BAND, gl.SliceLayout(1, LAYOUT))[:, None]
-        column = n + FIRST + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
-        values = activate(values, C.activation, False)
-        gl.store(y + (part * rows + row) * C.n + column, values, (row < rows) & (column < C.n))
     else:
-        buffer = staging.index(FIRST // WIDTH % C.staged)
-        if C.normalizes_skip:
-            normal = buffer.load(LAYOUT).to(gl.float32) * gain[:, None] - (mean * gain)[:, None]
-            values += normal * gammas.slice(FIRST, WIDTH).load(gl.SliceLayout(0, LAYOUT))[None, :]
-        elif C.adds_skip:
-            values += buffer.load(LAYOUT).to(gl.float32)
-        result = activate(values, C.activation, False).to(y.dtype)
-        if C.staged <= FIRST // WIDTH:
-            tma.store_wait(C.staged - 1)
-        buffer.store(result)
-        fence_async_shared()
-        hopper.store(y, [m, n + FIRST], buffer)
-    return gl.sum(values, 1), gl.sum(values * values, 1)
+        m, n, part, rows = place
+        mean, gain = scales
+        staging, biases, gammas = own
+        values = gl.convert_layout(total, LAYOUT)
+        bias = biases.slice(FIRST, WIDTH).load(gl.SliceLayout(0, LAYOUT))[None, :]
+        values = values * gain[:, None] + bias if C.normalizes_x else values + bias
+        if C.staged == 0:
+            row = m + gl.arange(0, BAND, gl.SliceLayout(1, LAYOUT))[:, None]
+            column = n + FIRST + gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
+            values = activate(values, C.activation, False)
+            gl.store(y + (part * rows + row) * C.n + column, values, (row < rows) & (column < C.n))
+        else:
+            buffer = staging.index(FIRST // WIDTH % C.staged)
+            if C.normalizes_skip:
+                normal = buffer.load(LAYOUT).to(gl.float32) * gain[:, None] - (mean * gain)[:, None]
+                values += normal * gammas.slice(FIRST, WIDTH).load(gl.SliceLayout(0, LAYOUT))[None, :]
+            elif C.adds_skip:
+                values += buffer.load(LAYOUT).to(gl.float32)
+            result = activate(values, C.activation, False).to(y.dtype)
+            if FIRST // WIDTH >= C.staged:
+                tma.store_wait(C.staged - 1)
+            buffer.store(result)
+            fence_async_shared()
+            hopper.store(y, [m, n + FIRST], buffer)
+        return gl.sum(values, 1), gl.sum(values * values, 1)
 
 
 @gluon.jit

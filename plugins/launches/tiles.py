@@ -136,7 +136,7 @@ def _microseconds(problem: Problem, tile: Tile, rows: int) -> float:
     each = 1.35e-4 if problem.adds_skip and alone else 0.43e-4 if problem.activation == "none" else 1.1e-4
     epilogue = tile.m * tile.n * each * (1.15 if tile.groups == 1 else 1)
     exposed = {1: 1.0, 2: 0.15, 3: 0.65}[tile.groups] if tile.n <= 128 and not problem.adds_skip else 1.0
-    second_kernel = 0 if alone else 0.3 + rows * problem.n * tile.parts * 3.4e-6
+    second_kernel = 0 if alone else 1.04 + rows * problem.n * tile.parts * 3.4e-6
     return 1.56 + waves * products + epilogue * (1 + (waves - 1) * exposed) + second_kernel
 
 
