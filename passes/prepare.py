@@ -54,6 +54,15 @@ def drop_identities(graph: gs.Graph) -> None:
     tidy(graph)
 
 
+def merge_equal_matrices(graph: gs.Graph) -> None:
+    """An exporter may give each use of a shared weight its own copy."""
+    seen: dict[tuple, gs.Constant] = {}
+    for tensor in [tensor for tensor in constants(graph) if tensor.values.ndim == 2 and not is_output(graph, tensor)]:
+        first = seen.setdefault((tensor.values.dtype, tensor.values.shape, tensor.values[:1].tobytes()), tensor)
+        if first is not tensor and np.array_equal(first.values, tensor.values):
+            redirect(tensor, first)
+
+
 def has_narrow_weights(graph: gs.Graph) -> bool:
     return any(tensor.values.dtype in _NARROW and min(tensor.shape, default=0) > 1 for tensor in constants(graph))
 
@@ -90,5 +99,6 @@ def prepare(graph: gs.Graph) -> None:
     tidy(graph)
     lift_constants(graph)
     drop_identities(graph)
+    merge_equal_matrices(graph)
     if has_narrow_weights(graph) and not any(True for node in graph.nodes for _ in node.subgraphs()):
         widen(graph)

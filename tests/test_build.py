@@ -24,9 +24,11 @@ from pipeline.plugins import cache, ops
 from pipeline.plugins.compiler import compile_all, job_of
 from pipeline.plugins.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from pipeline.plugins.launches import plan_of
+from pipeline.plugins.launches.tiles import Problem, fastest
 from pipeline.plugins.target import Target
 from pipeline.settings import Settings
 from pipeline.signature import Signature
+from pipeline.tuning import TimingCache
 from pipeline.validate import validate
 from tests import spellings
 from tests.graphs import Builder, assert_close, encoder, feeds_for, reference
@@ -192,3 +194,17 @@ def test_parser_and_builder_errors_are_passed_on(body, said, tmp_path):
     signature = Signature.of(read_model(tmp_path / "lowered.onnx").graph)
     with pytest.raises(BertfuseError, match=said):
         tensorrt.build("tensorrt-rtx", tmp_path, 0, signature, [(2, 8)], lambda *_: None)
+
+
+def test_timing_cache_chooses_tiles_without_a_gpu(tmp_path):
+    problem, path = Problem(768, 768, 2, "none", True, True, Target.named("sm_90")), tmp_path / "timings.json"
+    with pytest.raises(BertfuseError, match="add --tune"):
+        TimingCache(path, tuning=False)
+    timings = TimingCache(path, tuning=True)
+    timings.winners[timings.key(problem, 128)] = "128x256x64/1"
+    timings.save()
+    assert TimingCache(path, tuning=False).choose(problem, 128).n == 256
+    assert TimingCache(path, tuning=False).choose(problem, 192) == fastest(problem, 192)
+    path.write_text("someone else's file")
+    with pytest.raises(BertfuseError, match="not a bertfuse timing cache"):
+        TimingCache(path, tuning=True)

@@ -1,6 +1,7 @@
 """Engines on a GPU, through Session: shapes, callers' tensors, streams, threads and life cycle."""
 
 import importlib.util
+import json
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pipeline import BertfuseError, Session
+from pipeline import BertfuseError, Session, bench_report
+from pipeline.bench import bench
 from pipeline.build import build_into, engine_folder
 from pipeline.runtime import cuda
 from pipeline.settings import Settings
@@ -232,3 +234,29 @@ def test_engine_for_another_gpu_is_refused(model, tmp_path):
         build_into(folder, model, None, Settings(backend="direct", arch=other, batch_size=(1,), sequence_length=(8,)))
     with pytest.raises(BertfuseError, match=f"built for {other}.* is {here}.*--arch {here}"):
         Session(tmp_path / "engine")
+
+
+def test_tuned_build_is_right_and_its_cache_is_reused(model, tmp_path):
+    chosen = {
+        "backend": "direct",
+        "batch_size": (4,),
+        "sequence_length": (64,),
+        "timing_cache_file": str(tmp_path / "t.json"),
+    }
+    for name, tune in (("tuned", True), ("reused", False)):
+        with engine_folder(tmp_path / name) as folder:
+            build_into(folder, model, None, Settings(tune=tune, **chosen))
+    assert len(json.loads((tmp_path / "t.json").read_text())["winners"]) == 16 * cuda.device_at(0).arch.count("sm_90")
+    assert (tmp_path / "tuned/lowered.onnx").read_bytes() == (tmp_path / "reused/lowered.onnx").read_bytes()
+    assert_right(model, feeds := feeds_for(ragged(64, 50, 64, 9)), Session(tmp_path / "tuned").run(feeds))
+
+
+def test_bench_reports_and_plots(engine, tmp_path):
+    results = bench(engine, [1, 16], [64], 0.05)
+    for shape in results["shapes"]:
+        assert 0 < shape["latency_ms"]["p50"] <= shape["latency_ms"]["p99"]
+        assert shape["tokens_per_second"] == pytest.approx(64 * shape["sequences_per_second"])
+        assert shape["plugin_ms"]["FCSkip"] > 0
+    assert "16 x 64" in bench_report.as_text(results)
+    bench_report.draw(results, tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
