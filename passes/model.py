@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnx.inliner
 import onnx_graphsurgeon as gs
+from onnx_graphsurgeon.logger import G_LOGGER
 
 from pipeline.plugins import ops
 from pipeline.plugins.dtypes import type_code
@@ -26,7 +27,12 @@ class Model:
     def from_proto(skeleton: onnx.ModelProto, weights: Mapping[str, np.ndarray]) -> "Model":
         """The reverse of `to_proto`."""
         del skeleton.functions[:]
-        graph = gs.import_onnx(skeleton)
+        small = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in skeleton.graph.initializer}
+        del skeleton.graph.initializer[:]
+        declare(skeleton, small)
+        weights = {**weights, **small}
+        with G_LOGGER.suppress():  # it warns of BF16, which stays as it is
+            graph = gs.import_onnx(skeleton)
         for tensor in graph.inputs:
             if tensor.name in weights:
                 tensor.to_constant(weights[tensor.name])

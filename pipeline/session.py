@@ -15,9 +15,8 @@ from pipeline.passes.reading import read_model
 from pipeline.plugins.errors import BertfuseError
 from pipeline.runtime import cuda, tensors
 from pipeline.runtime.executor import Executor
+from pipeline.runtime.program import CACHED_SHAPES
 from pipeline.signature import Signature
-
-_CHECKED_SHAPES = 4096
 
 
 def _signature_of_file(path: Path) -> Signature:
@@ -47,7 +46,7 @@ class Session:
         check = functools.partial(
             self.signature.require_shapes, profiles=self.manifest.profiles if self.manifest else []
         )
-        self._require_shapes = functools.lru_cache(_CHECKED_SHAPES)(check)
+        self._require_shapes = functools.lru_cache(CACHED_SHAPES)(check)
         self._libraries: dict[type, tensors.ArrayLibrary | tensors.Torch] = {}
 
     @property

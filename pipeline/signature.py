@@ -69,13 +69,15 @@ class Signature:
     outputs: Sequence[str]
     longest: int | None  # the sequence length that the position table allows
     unpadded: Sequence[str]  # the outputs that hold a filler at padded positions
+    ignores_padding: bool  # whether more padding leaves every output as it is
 
     @staticmethod
     def of(graph: gs.Graph) -> "Signature":
         unpacking = [(t.name, node) for t in graph.outputs if (node := made_by(t, ops.Unpack, ops.SpanLogits))]
         unpadded = [name for name, node in unpacking if "layout" in ops.operands(node)]
+        packs = all(map(ops.is_plugin, graph.nodes)) and any(ops.is_plugin(node, ops.Pack) for node in graph.nodes)
         outputs = [tensor.name for tensor in graph.outputs]
-        return Signature(list(map(_describe, graph.inputs)), outputs, longest_sequence(graph), unpadded)
+        return Signature(list(map(_describe, graph.inputs)), outputs, longest_sequence(graph), unpadded, packs)
 
     def shapes_at(self, batch: int, sequence: int) -> dict[str, tuple[int, ...]]:
         return {each.name: each.shape_at(batch, sequence) for each in self.inputs}

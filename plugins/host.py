@@ -24,7 +24,16 @@ DIMS = np.dtype([("rank", "i4"), ("sizes", "i8", MAX_RANK)], align=True)
 TENSOR = np.dtype([("dims", DIMS), ("type", "i4"), ("format", "i4"), ("scale", "f4")], align=True)
 DYNAMIC_TENSOR = np.dtype([("tensor", TENSOR), ("min", DIMS), ("max", DIMS), ("opt", DIMS)], align=True)
 # csrc/sequence.cpp
-STEP = np.dtype([("plugin", "u8"), ("tensors", "u8"), ("addresses", "u8"), ("inputs", "i4"), ("shape_changed", "i4")])
+STEP = np.dtype(
+    [
+        ("plugin", "u8"),
+        ("tensors", "u8"),
+        ("addresses", "u8"),
+        ("workspace", "u8"),
+        ("inputs", "i4"),
+        ("shape_changed", "i4"),
+    ]
+)
 
 
 class _Field(ctypes.Structure):
@@ -54,7 +63,7 @@ class Library:
         self._file.bertfuseCreators.restype = POINTER(c_void_p)
         self._file.bertfuseLastError.restype = c_char_p
         self._enqueue = self._file.bertfuseEnqueue
-        self._enqueue.argtypes = (c_void_p, c_int32, c_void_p, c_void_p)
+        self._enqueue.argtypes = (c_void_p, c_int32, c_void_p)
         count = c_int32()
         creators = self._file.bertfuseCreators(byref(count))[: count.value]
         self._creators = {_virtual(creator, 6, c_char_p).decode(): creator for creator in creators}
@@ -73,9 +82,9 @@ class Library:
             self, op, _virtual(self._creators[op], 4, c_void_p, c_char_p(op.encode()), fields, c_int32(phase))
         )
 
-    def enqueue(self, steps: int, count: int, workspace: int, stream: int) -> None:
+    def enqueue(self, steps: int, count: int, stream: int) -> None:
         """For each STEP at that address: onShapeChange if it is due, then enqueue."""
-        if self._enqueue(steps, count, workspace, stream):
+        if self._enqueue(steps, count, stream):
             self.check(False)
 
 

@@ -62,7 +62,7 @@ def test_build_phase_gives_shapes_and_workspace(plugins, every_op):
     graph = every_op.graph
     blueprint, shapes = Blueprint(plugins, graph.nodes, graph.inputs), ((2, 31), (2, 31))
     assert [blueprint.shape_of(tensor, shapes) for tensor in graph.outputs] == [(2, 31, 192), (2, 64), (2, 31)]
-    assert blueprint.configure(shapes) >= 2 * 31 * 192 * 2
+    assert max(blueprint.configure(shapes)) >= 2 * 31 * 192 * 2
 
 
 @pytest.mark.parametrize("name", FIELDS)

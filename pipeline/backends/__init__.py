@@ -9,6 +9,7 @@ from pipeline.plugins import host, library
 from pipeline.plugins.errors import BertfuseError
 from pipeline.runtime import cuda
 from pipeline.runtime.executor import Executor, Stage
+from pipeline.runtime.program import Rounding
 
 DIRECT, TENSORRT, RTX = "direct", "tensorrt", "tensorrt-rtx"
 
@@ -41,4 +42,8 @@ def open_engine(folder: Path, manifest: Manifest, device: cuda.Device) -> Execut
             )
         else:
             stages = [tensorrt.load(folder, manifest, device)]
-        return Executor(stages, manifest.signature.outputs, device)
+        signature = manifest.signature
+        may_pad = signature.ignores_padding and not any(each.shape[1] for each in signature.inputs)
+        return Executor(
+            stages, signature.outputs, device, Rounding(manifest.profiles, signature.unpadded) if may_pad else None
+        )

@@ -50,33 +50,39 @@ class Blueprint:
     def shape_of(self, tensor: gs.Tensor, shapes: Shapes) -> tuple[int, ...]:
         return tuple([size.evaluate(shapes) for size in self.shapes[tensor.name]])
 
-    def configure(self, largest: Shapes) -> int:
-        """Returns the size of the workspace that all the plugins share."""
+    def configure(self, largest: Shapes) -> list[int]:
+        """Returns the size of each plugin's workspace."""
         tensors = np.zeros(len(self.slots), host.DYNAMIC_TENSOR)
         least, most = self.sizes(tuple((1,) * len(shape) for shape in largest)), self.sizes(largest)
         tensors["tensor"] = self.descriptors
         tensors["tensor"]["dims"]["sizes"] = np.where(least == most, most, -1)
         for bound, sizes in (("min", least), ("max", most), ("opt", most)):
             tensors[bound]["rank"], tensors[bound]["sizes"] = self.descriptors["dims"]["rank"], sizes
-        return max(
-            p.configure(tensors[a:b]) for p, a, b in zip(self.plugins, self.starts, self.starts[1:], strict=False)
-        )
+        spans = zip(self.plugins, self.starts, self.starts[1:], strict=False)
+        return [plugin.configure(tensors[start:end]) for plugin, start, end in spans]
 
-    def place(self, largest: Shapes, outputs: Sequence[gs.Tensor]) -> tuple[dict[str, int], int]:
-        """An offset for each inner tensor, and the room for all. Memory is reused right after its last reader."""
+    def place(self, largest: Shapes, outputs: Sequence[gs.Tensor]) -> tuple[dict[str, int], list[int], int]:
+        """Offsets for the inner tensors and the workspaces, and the room for all.
+
+        Memory is reused right after its last reader.
+        """
         last_read = {tensor.name: index for index, node in enumerate(self.nodes) for tensor in node.inputs}
-        offsets, end = {}, 0
-        live: list[tuple[int, int, int]] = []  # start, end, last reader
-        for index, node in enumerate(self.nodes):
-            y = node.outputs[0]
-            if any(y is output for output in outputs):
-                continue
-            size, at = cuda.aligned(math.prod(self.shape_of(y, largest)) * dtype_of(y).itemsize), 0
-            live = sorted(entry for entry in live if entry[2] >= index)
-            for start, stop, _ in live:
+        taken: list[tuple[int, int, int]] = []  # start, end, last reader
+
+        def take(size: int, now: int, until: int) -> int:
+            at, size = 0, cuda.aligned(size)
+            for start, end, _ in sorted(entry for entry in taken if entry[2] >= now):
                 if start - at >= size:
                     break
-                at = stop
-            live.append((at, at + size, last_read.get(y.name, index)))
-            offsets[y.name], end = at, max(end, at + size)
-        return offsets, end
+                at = max(at, end)
+            taken.append((at, at + size, until))
+            return at
+
+        offsets, workspaces = {}, []
+        for index, (node, workspace) in enumerate(zip(self.nodes, self.configure(largest), strict=True)):
+            y = node.outputs[0]
+            if not any(y is output for output in outputs):
+                size = math.prod(self.shape_of(y, largest)) * dtype_of(y).itemsize
+                offsets[y.name] = take(size, index, last_read.get(y.name, index))
+            workspaces.append(take(workspace, index, index))
+        return offsets, workspaces, max(end for _, end, _ in taken)

@@ -12,10 +12,9 @@ from pipeline.plugins.dtypes import dtype_of
 from pipeline.runtime import cuda
 from pipeline.runtime.blueprint import Blueprint
 from pipeline.runtime.graphs import Graph, GraphCache
-from pipeline.runtime.program import Shapes, offsets_of
+from pipeline.runtime.program import CACHED_SHAPES, Shapes, offsets_of
 
 _SHORTEST_GRAPH = 4  # nodes
-_CACHED_SHAPES = 4096
 
 
 class Chain:
@@ -37,7 +36,7 @@ class Chain:
         self._library, self._device, self._output_tensors = library, device, outputs
         self._blueprint = blueprint = Blueprint(library, nodes, inputs)
         self._plugins = [plugin.reloaded().attached() for plugin in blueprint.plugins]
-        self.output_shapes = functools.lru_cache(_CACHED_SHAPES)(
+        self.output_shapes = functools.lru_cache(CACHED_SHAPES)(
             lambda shapes: tuple(blueprint.shape_of(tensor, shapes) for tensor in outputs)
         )
 
@@ -77,15 +76,16 @@ class Chain:
         """Makes room for these shapes and all smaller ones."""
         largest = tuple([tuple(map(max, new, old)) for new, old in zip(shapes, self._largest, strict=True)])
         if largest != self._largest:
-            offsets, end = self._blueprint.place(largest, self._output_tensors)
-            self.memory = cuda.Memory(self._device, end + self._blueprint.configure(largest))
-            self._point({name: self.memory.address + offset for name, offset in offsets.items()})
-            self._largest, self._workspace = largest, self.memory.address + end
+            offsets, workspaces, end = self._blueprint.place(largest, self._output_tensors)
+            self._memory = cuda.Memory(self._device, end)
+            self._point({name: self._memory.address + offset for name, offset in offsets.items()})
+            self._steps["workspace"] = [self._memory.address + offset for offset in workspaces]
+            self._largest = largest
             self._whole_graphs: GraphCache[Graph] = GraphCache()
             self._inner_graphs: GraphCache[dict[int, Graph]] = GraphCache()
 
     def _enqueue(self, first: int, count: int, stream: int) -> None:
-        self._library.enqueue(self._first_step + first * host.STEP.itemsize, count, self._workspace, stream)
+        self._library.enqueue(self._first_step + first * host.STEP.itemsize, count, stream)
 
     def _capture(self, first: int, count: int) -> Graph:
         return Graph(self._device, functools.partial(self._enqueue, first, count))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.runtime import cuda
-from pipeline.runtime.program import Program, Staging
+from pipeline.runtime.program import Program, Rounding, Staging
 from pipeline.runtime.tensors import ArrayLibrary, Torch
 
 Arrays = Mapping[str, np.ndarray]
@@ -16,9 +16,11 @@ Stage = Program | Callable[[Arrays], Arrays]
 
 
 class Executor:
-    def __init__(self, stages: Sequence[Stage], outputs: Sequence[str], device: cuda.Device) -> None:
+    def __init__(
+        self, stages: Sequence[Stage], outputs: Sequence[str], device: cuda.Device, rounding: Rounding | None = None
+    ) -> None:
         self.device, self._outputs = device, outputs
-        self._stages = [stage if callable(stage) else Staging(stage, device) for stage in stages]
+        self._stages = [stage if callable(stage) else Staging(stage, device, rounding) for stage in stages]
         whole = len(stages) == 1 and not callable(stages[0]) and list(stages[0].outputs) == list(outputs)
         self.program: Program | None = stages[0] if whole and not callable(stages[0]) else None
         self._own_stream, self._done = cuda.Stream(device), cuda.Event(device)

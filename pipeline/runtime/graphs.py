@@ -8,7 +8,7 @@ from cuda.bindings import driver
 
 from pipeline.runtime.cuda import Device, Stream, checked, seconds
 
-CAPACITY = 64
+CAPACITY = 256
 # A capture costs as much as several plain runs, so a shape must come back before it gets one.
 _SIGHTINGS_WITH_ROOM, _SIGHTINGS_TO_EVICT = 8, 128
 _MAX_COUNTED = 16384

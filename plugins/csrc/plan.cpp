@@ -7,7 +7,7 @@
 namespace bertfuse {
 namespace {
 
-constexpr int kMaxDepth = 64, kMaxLaunches = 1024;
+constexpr int kMaxDepth = 128, kMaxLaunches = 1024;
 const trt::Field kDeclared[] = {{"plan", nullptr, trt::kInt32Field, 0}, {"kernels", nullptr, trt::kInt8Field, 0}};
 
 const trt::Field& find(const trt::Fields* given, const trt::Field& declared) {

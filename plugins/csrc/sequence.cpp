@@ -7,17 +7,18 @@ struct Step {
   trt::Runtime* plugin;
   const trt::Tensor* tensors;  // the inputs, then the output
   void* const* addresses;      // likewise
+  void* workspace;
   int32_t inputs;
   int32_t shapeChanged;
 };
 
 // Returns 0, or the first failed call's status.
-BERTFUSE_EXPORT int32_t bertfuseEnqueue(Step* steps, int32_t count, void* workspace, void* stream) {
+BERTFUSE_EXPORT int32_t bertfuseEnqueue(Step* steps, int32_t count, void* stream) {
   for (Step* step = steps; step < steps + count; ++step) {
     const trt::Tensor *in = step->tensors, *out = in + step->inputs;
     int32_t status = step->shapeChanged ? step->plugin->onShapeChange(in, step->inputs, out, 1) : 0;
     if (status == 0)
-      status = step->plugin->enqueue(in, out, step->addresses, step->addresses + step->inputs, workspace, stream);
+      status = step->plugin->enqueue(in, out, step->addresses, step->addresses + step->inputs, step->workspace, stream);
     if (status != 0) return status;
     step->shapeChanged = 0;
   }

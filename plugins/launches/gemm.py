@@ -9,7 +9,7 @@ from pipeline.plugins.launches.tiles import Problem, Tile, slots_for
 from pipeline.plugins.plan import PROCESSORS, Buffer, Expr, Launch, Tiles, scratch
 
 # The row counts at which the tile may change.
-BOUNDS = (*range(64, 1024, 64), *range(1024, 4096, 256), *range(4096, 16384, 1024), *range(16384, 32769, 4096))
+BOUNDS = (*range(64, 2048, 64), *range(2048, 8192, 128), *range(8192, 16384, 512), *range(16384, 32769, 2048))
 
 
 def problem_of(call: Call) -> Problem:
@@ -27,7 +27,7 @@ def _variants(call: Call) -> dict[tuple[Tile, int], tuple[Expr, int]]:
     for choice, following, most in zip(choices, [*choices[1:], None], bounds, strict=True):
         if choice != following:
             when = (rows > least) & (rows <= most) if following else rows > least
-            variants[choice] = (when + variants[choice][0] if choice in variants else when, most)
+            variants[choice] = (variants[choice][0] + when if choice in variants else when, most)
             least = most
     return variants
 
