@@ -19,7 +19,6 @@ from pipeline.export import export
 from pipeline.fuse import fuse
 from pipeline.inspection import inspect
 from pipeline.settings import Settings
-from pipeline.validate import validate
 
 READY_EXPORTS = {"Xenova/all-MiniLM-L6-v2": "sentence-transformers/all-MiniLM-L6-v2"}
 MODELS = [
@@ -58,7 +57,6 @@ def main() -> None:
             build(fused, engine, Settings(batch_size=(2,), sequence_length=(128,)))
             standard = sum(sum(inspect(path)["standard_nodes"].values()) for path in (fused, engine))
             difference = largest_difference(READY_EXPORTS.get(name, name), fused)
-            validate(engine)
             print(f"{name:50} {standard} standard nodes, largest difference from PyTorch {difference:.1e}", flush=True)
 
 

@@ -55,6 +55,8 @@ def judge(name: str, feed: Feed, found: np.ndarray, wanted: np.ndarray, least: f
         if errors[worst] <= limit
         else f"is off by {errors[worst]:.2g} (limit {limit:.2g}) at {places[worst].tolist()}"
     )
+    if fault and least and has_direction:
+        fault += f", where the cosine is {cosines[worst]:.4f},"
     return Verdict(name, feed.label, float(cosines.min()) if has_direction else None, float(difference.max()), fault)
 
 
