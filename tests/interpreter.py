@@ -16,7 +16,7 @@ _PROCESSORS = 3
 _GARBAGE = 0xFF  # NaN in every float type, and -1 in every integer type
 
 
-def _run_node(node, arrays, target, batch, sequence):
+def run_node(node, arrays, target, batch, sequence):
     plan = plan_of(node, target, batch, sequence)
     shapes = [array.shape for array in arrays]
 
@@ -61,5 +61,5 @@ def interpret(lowered, feeds, target, batch, sequence):
             continue
         for node in part.nodes:
             arrays = [tensor.values if is_constant(tensor) else known[tensor.name] for tensor in node.inputs]
-            known[node.outputs[0].name] = _run_node(node, arrays, target, batch, sequence)
+            known[node.outputs[0].name] = run_node(node, arrays, target, batch, sequence)
     return {tensor.name: known[tensor.name] for tensor in lowered.graph.outputs}

@@ -260,3 +260,20 @@ def test_bench_reports_and_plots(engine, tmp_path):
     assert "16 x 64" in bench_report.as_text(results)
     bench_report.draw(results, tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("width", "heads", "batch", "sequence"), [(128, 4, 700, 20), (64, 4, 101, 128), (384, 12, 200, 77)]
+)
+def test_many_short_sequences_share_tiles_and_stay_apart(width, heads, batch, sequence, tmp_path):
+    model, random = encoder(width, heads, layers=2), np.random.default_rng(0)
+    mask = random.random((batch, sequence)) < random.choice([0.02, 0.3, 0.6, 1], (batch, 1))
+    mask[:, 1], mask[7] = True, False
+    feeds, good = feeds_for(mask), ~np.isin(np.arange(batch), (7, 11))
+    wanted = reference(model, feeds)
+    feeds["input_ids"][11, 1] = WORDS
+    found = on_gpu(model, open_library(tmp_path), batch, sequence).run_arrays(feeds)
+    assert np.isfinite(found["pooled"][7]).all()
+    assert np.isnan(found["hidden"][11][mask[11]]).all()
+    for name in wanted:
+        assert_close(found[name][good], wanted[name][good], mask[good], 6e-3)

@@ -63,6 +63,23 @@ def test_awkward_widths(run, width, heads):
     assert_runs_right(run, encoder(width, heads, wider=1), feeds_for(MASKS[:3]))
 
 
+@_INTERPRETER
+def test_pack_groups_sequences_into_tiles():
+    from tests.interpreter import run_node
+
+    lengths = np.random.default_rng(0).integers(0, 129, 130)
+    (pack, *_) = lowering.lower(encoder(), PRECISIONS["fp16"]).model.graph.nodes
+    mask = (np.arange(128) < lengths[:, None]).astype(np.int64)
+    layout = run_node(pack, [mask], Target(90, 90), *mask.shape)
+    sizes, firsts, filled = np.maximum(lengths, 1), [], 0  # the pooler's token 0 is always kept
+    for b, size in enumerate(sizes):
+        if b % 64 == 0 or filled + size > 128:
+            firsts, filled = [*firsts, b], 0
+        filled += size
+    np.testing.assert_array_equal(layout[:, :3].T, [sizes.cumsum() - sizes, sizes, lengths])
+    np.testing.assert_array_equal(layout[: layout[0, 4], 5:7].T, [firsts, layout[firsts, 0]])
+
+
 def test_row_without_real_token_is_finite_and_harms_no_other(run):
     model, feeds = encoder(), feeds_for(["11100", "00000", "01111"])
     found, wanted = run(model, feeds), reference(model, feeds)

@@ -39,3 +39,9 @@ def buffers(source: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_mem
 def prefetch(addresses: gl.tensor, wanted: gl.tensor) -> None:
     TEXT: gl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.u32 $0, 0; }"
     gl.inline_asm_elementwise(TEXT, "=r,l,r", [addresses, wanted.to(gl.int32)], gl.int32, False, 1)
+
+
+@gluon.jit
+def halves(x: gl.tensor) -> tuple:
+    """The left and right columns of an accumulator. No value leaves its thread."""
+    return x.reshape((x.shape[0], 2, x.shape[1] // 2)).permute((0, 2, 1)).split()

@@ -1,4 +1,4 @@
-"""The GEMM for sm_90: one warp feeds a ring of shared memory by TMA, and warpgroups multiply and finish the tiles.
+"""The GEMM for sm_90, with its epilogues.
 
 Each warpgroup has a band of 64 rows. They drift apart by a few stages, so one's epilogue partly hides behind another's
 products. launches/hopper_gemm.py describes `C`, and statistics.py the deferred LayerNorm.
@@ -10,113 +10,15 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
     tma,
-    warpgroup_mma,
-    warpgroup_mma_init,
-    warpgroup_mma_wait,
 )
 
-from pipeline.plugins.kernels import hopper
+from pipeline.plugins.kernels import hopper, hopper_ring
 from pipeline.plugins.kernels.activations import activate
 from pipeline.plugins.kernels.hardware import await_inputs
 from pipeline.plugins.kernels.hopper import mma_layout
-from pipeline.plugins.kernels.packing import live_rows
 from pipeline.plugins.kernels.statistics import mean_and_gain
 
 BAND = gl.constexpr(64)
-
-
-@gluon.jit
-def _empty(barriers: gl.shared_memory_descriptor, count: gl.tensor, C: gl.constexpr) -> gl.shared_memory_descriptor:
-    return barriers.index(count % C.stages)
-
-
-@gluon.jit
-def _full(barriers: gl.shared_memory_descriptor, count: gl.tensor, C: gl.constexpr) -> gl.shared_memory_descriptor:
-    return barriers.index(C.stages + count % C.stages)
-
-
-@gluon.jit
-def _tile_count(layout: gl.tensor, rows: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    """Returns once all inputs are ready or, in an early kernel, all but x, skip and their statistics."""
-    if not C.early:
-        await_inputs(True)
-    tiles = gl.cdiv(rows, C.tile_m) * (C.across * C.parts)
-    if tiles > gl.num_programs(0):  # a single wave is done no sooner without its padding, so it need not look
-        tiles = gl.cdiv(live_rows(layout, rows), C.tile_m) * (C.across * C.parts)
-    return tiles
-
-
-@gluon.jit
-def _corner(tile: gl.tensor, tiles: gl.tensor, C: gl.constexpr) -> tuple:
-    """A tile's first row, first column and part of the depth."""
-    if C.backwards:
-        tile = tiles - 1 - tile
-    return tile // (C.parts * C.across) * C.tile_m, tile // C.parts % C.across * C.tile_n, tile % C.parts
-
-
-@gluon.jit
-def _load_weights(
-    sources: gl.tuple, ring: gl.tuple, count: gl.tensor, n: gl.tensor, k: gl.tensor, C: gl.constexpr
-) -> None:
-    _, kernel, kernel_rest = sources
-    _, b, b_rest, barriers = ring
-    mbarrier.expect(_full(barriers, count, C), (C.tile_m + C.tile_n) * C.tile_k * 2)
-    hopper.load(kernel, [n, k], _full(barriers, count, C), b.index(count % C.stages))
-    if C.rest_n > 0:
-        hopper.load(kernel_rest, [n + C.main_n, k], _full(barriers, count, C), b_rest.index(count % C.stages))
-
-
-@gluon.jit
-def _feed(sources: gl.tuple, layout: gl.tensor, rows: gl.tensor, ring: gl.tuple, C: gl.constexpr) -> None:
-    x, a, barriers = sources[0], ring[0], ring[3]
-    AHEAD: gl.constexpr = min(C.stages, C.steps) if C.early else 0
-    tiles, count = _tile_count(layout, rows, C), 0
-    if C.early:
-        if gl.program_id(0) < tiles:
-            _, first_n, first_part = _corner(gl.program_id(0), tiles, C)
-            for ahead in range(AHEAD):
-                _load_weights(sources, ring, ahead, first_n, (first_part * C.steps + ahead) * C.tile_k, C)
-        await_inputs(True)
-    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        m, n, part = _corner(tile, tiles, C)
-        for step in range(C.steps):
-            k = (part * C.steps + step) * C.tile_k
-            if count >= AHEAD:
-                mbarrier.wait(_empty(barriers, count, C), count // C.stages & 1 ^ 1)
-                _load_weights(sources, ring, count, n, k, C)
-            for band in gl.static_range(C.groups):
-                place = a.index(count % C.stages * C.groups + band)
-                hopper.load(x, [m + band * BAND, k], _full(barriers, count, C), place)
-            count += 1
-
-
-@gluon.jit
-def _multiply(
-    totals: gl.tuple,
-    ring: gl.tuple,
-    band: gl.tensor,
-    base: gl.tensor,
-    FIRST: gl.constexpr,
-    LAST: gl.constexpr,
-    C: gl.constexpr,
-) -> tuple:
-    """Issues these steps of a tile. Each frees the stage of the step before it."""
-    a, b, b_rest, barriers = ring
-    main, rest = totals
-    for step in range(FIRST, LAST):
-        count = base + step
-        stage = count % C.stages
-        mbarrier.wait(_full(barriers, count, C), count // C.stages & 1)
-        left = a.index(stage * C.groups + band)
-        main = warpgroup_mma(left, b.index(stage).permute((1, 0)), main, use_acc=step > 0, is_async=True)
-        if C.rest_n > 0:
-            rest = warpgroup_mma(left, b_rest.index(stage).permute((1, 0)), rest, use_acc=step > 0, is_async=True)
-            main_now, rest_now = warpgroup_mma_wait(2, deps=(main, rest))
-            main, rest = warpgroup_mma_init(main_now), warpgroup_mma_init(rest_now)
-        else:
-            main = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(main,)))
-        mbarrier.arrive(_empty(barriers, count + (C.stages - 1), C), pred=step > 0)
-    return main, rest
 
 
 @gluon.jit
@@ -133,7 +35,7 @@ def _finish(
     WIDTH: gl.constexpr = total.shape[1]
     LAYOUT: gl.constexpr = mma_layout(C.chunk)
     if WIDTH > C.chunk:
-        left, right = total.reshape((BAND, 2, WIDTH // 2)).permute((0, 2, 1)).split()
+        left, right = hopper.halves(total)
         sums, squares = _finish(left, place, scales, own, y, FIRST, C)
         more_sums, more_squares = _finish(right, place, scales, own, y, FIRST + WIDTH // 2, C)
         return sums + more_sums, squares + more_squares
@@ -206,11 +108,11 @@ def _consume(
         hopper.prefetch(bias + line, line < C.n)
         if C.normalizes_skip:
             hopper.prefetch(gamma + line, line < C.n)
-    tiles, done = _tile_count(layout, rows, C), 0
+    tiles, done = hopper_ring.tile_count(layout, (rows,), C), 0
     if C.early:
         await_inputs(True)
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        m, n, part = _corner(tile, tiles, C)
+        m, n, part = hopper_ring.corner(tile, tiles, layout, (rows,), C)
         m += INDEX * BAND
         base = done * C.steps
 
@@ -226,9 +128,7 @@ def _consume(
             sums, squares = gl.load(known + at, row < rows, 0.0), gl.load(known + at + C.slots, row < rows, 0.0)
 
         _load_skip(skip, m, n, arrived, staging, done == 0, C)  # later, the last tile is still leaving the staging
-        main = warpgroup_mma_init(gl.zeros((BAND, C.main_n), gl.float32, mma_layout(C.main_n)))
-        rest = warpgroup_mma_init(gl.zeros((BAND, max(C.rest_n, 8)), gl.float32, mma_layout(max(C.rest_n, 8))))
-        totals = _multiply((main, rest), ring, INDEX, base, 0, LEAD, C)
+        totals = hopper_ring.multiply(hopper_ring.blank(BAND, C), ring, INDEX, base, 0, LEAD, C)
         tma.store_wait(0)
         _load_skip(skip, m, n, arrived, staging, done > 0, C)
         biases.store(bias_values)
@@ -238,12 +138,8 @@ def _consume(
         if C.normalizes_x or C.normalizes_skip:
             found = mean_and_gain(sums, squares, C.k if C.normalizes_x else C.n, C.epsilon)
             mean, gain = gl.convert_layout(gl.sum(found[0], 1), BY_ROW), gl.convert_layout(gl.sum(found[1], 1), BY_ROW)
-        main, rest = _multiply(totals, ring, INDEX, base, LEAD, C.steps, C)
-        if C.rest_n > 0:
-            product, rest_product = warpgroup_mma_wait(0, deps=(main, rest))
-        else:
-            product = warpgroup_mma_wait(0, deps=(main,))
-        mbarrier.arrive(_empty(barriers, base + (C.steps - 1), C))
+        totals = hopper_ring.multiply(totals, ring, INDEX, base, LEAD, C.steps, C)
+        product, rest_product = hopper_ring.collect(totals, ring, base, C)
 
         if C.adds_skip:
             mbarrier.wait(arrived, done & 1)
@@ -300,14 +196,14 @@ def gemm(
         second = _private(y, C)
     if C.groups > 2:
         third = _private(y, C)
-    # In order: a stage is empty, a stage is full, a group's skip has arrived.
+    # Our own barriers tell each group that its skip has arrived.
     ring = (a, b, b_rest, hopper.barriers(2 * C.stages + C.groups, C.stages, C.groups))
     fence_async_shared()
     if C.groups == 1:
         gl.warp_specialize(
             [
                 (_consume, (operands, known, made, layout, rows, ring, first, gl.constexpr(0), C)),
-                (_feed, (sources, layout, rows, ring, C)),
+                (hopper_ring.feed, (sources, layout, (rows,), ring, C)),
             ],
             [1],
             [40],
@@ -317,7 +213,7 @@ def gemm(
             [
                 (_consume, (operands, known, made, layout, rows, ring, first, gl.constexpr(0), C)),
                 (_consume, (operands, known, made, layout, rows, ring, second, gl.constexpr(1), C)),
-                (_feed, (sources, layout, rows, ring, C)),
+                (hopper_ring.feed, (sources, layout, (rows,), ring, C)),
             ],
             [4, 1],
             [232, 40],
@@ -328,7 +224,7 @@ def gemm(
                 (_consume, (operands, known, made, layout, rows, ring, first, gl.constexpr(0), C)),
                 (_consume, (operands, known, made, layout, rows, ring, second, gl.constexpr(1), C)),
                 (_consume, (operands, known, made, layout, rows, ring, third, gl.constexpr(2), C)),
-                (_feed, (sources, layout, rows, ring, C)),
+                (hopper_ring.feed, (sources, layout, (rows,), ring, C)),
             ],
             [4, 4, 1],
             [160, 160, 32],

@@ -6,8 +6,13 @@ The layout is int32 [batch, HEADER + 2 * sequence]. Each of its rows holds:
 
     START, LENGTH, KEYS   the sequence's first packed row, its tokens, and how many of those are real
     TOTAL                 the tokens of all sequences (in row 0 only)
+    GROUPS                the number of groups (in row 0 only)
+    GROUP_SEQUENCE, GROUP_ROW   in row g: the first sequence of group g, and its first packed row
     slots[sequence]       each position's place within the packed sequence, or -1
     positions[sequence]   the reverse
+
+A group is consecutive sequences with at most GROUP_TOKENS tokens together: one tile of the kernel that does both
+projection and attention. Groups mean nothing if sequences may be longer than that.
 
 TensorRT's builder times plugins on arbitrary contents, so every reader clamps what it finds.
 Where the layout is None, tokens are in their padded places.
@@ -22,7 +27,13 @@ START = tl.constexpr(0)
 LENGTH = tl.constexpr(1)
 KEYS = tl.constexpr(2)
 TOTAL = tl.constexpr(3)
-HEADER = tl.constexpr(4)
+GROUPS = tl.constexpr(4)
+GROUP_SEQUENCE = tl.constexpr(5)
+GROUP_ROW = tl.constexpr(6)
+HEADER = tl.constexpr(8)
+
+GROUP_TOKENS = tl.constexpr(128)
+GROUP_SEQUENCES = tl.constexpr(64)  # every run of so many sequences is grouped on its own
 
 
 @triton.jit
@@ -52,6 +63,18 @@ def span_of(layout: tl.tensor, b: tl.tensor, sequence: tl.tensor) -> tuple:
         length = clamp(tl.load(record + LENGTH), sequence)
         keys = clamp(tl.load(record + KEYS), length)
     return start, length, keys
+
+
+@triton.jit
+def group_count(layout: tl.tensor, extent: tl.tuple) -> tl.tensor:
+    return clamp(tl.load(layout + GROUPS), extent[1])
+
+
+@triton.jit
+def group_of(layout: tl.tensor, group: tl.tensor, extent: tl.tuple) -> tuple:
+    """A group's first sequence and first row. `extent` is the rows, batch and sequence length."""
+    record = record_of(layout, group, extent[2])
+    return clamp(tl.load(record + GROUP_SEQUENCE), extent[1] - 1), clamp(tl.load(record + GROUP_ROW), extent[0])
 
 
 @triton.jit
@@ -87,22 +110,58 @@ def measure(
     tl.store(record + HEADER + position, slot, position < sequence)
     tl.store(record + HEADER + sequence + slot, position, slot >= 0)
     field = tl.arange(0, HEADER)
-    tl.store(record + field, tl.where(field == START, 0, tl.where(field == KEYS, keys, length)))
+    counts = tl.where((field == LENGTH) | (field == TOTAL), length, 0)
+    tl.store(record + field, tl.where(field == GROUPS, 1, tl.where(field == KEYS, keys, counts)))
+
+
+@triton.jit
+def _count_before(counts: tl.tensor) -> tl.tensor:
+    """The sum of all earlier entries of a matrix, row after row."""
+    rows = tl.sum(counts, 1)
+    return (tl.cumsum(rows, 0) - rows)[:, None] + tl.cumsum(counts, 1) - counts
+
+
+@triton.jit
+def _group_openers(layout: tl.tensor, first: tl.tensor, batch: tl.tensor, sequence: tl.tensor) -> tl.tensor:
+    """For each run that starts at `first`, a bit for every sequence that does not fit the group before it."""
+    bits, filled = tl.full(first.shape, 1, tl.int64), tl.zeros_like(first)
+    for member in tl.static_range(GROUP_SEQUENCES):  # unrolled and free of stores, so that the loads overlap
+        length = tl.load(record_of(layout, first + member, sequence) + LENGTH, first + member < batch, 0)
+        opens = filled + length > GROUP_TOKENS
+        bits |= opens.to(tl.int64) << member
+        filled = tl.where(opens, 0, filled) + length
+    return bits
 
 
 @triton.jit
 def stack(
-    layout: tl.tensor, batch: tl.tensor, sequence: tl.tensor, BLOCK: tl.constexpr, DEPENDENT: tl.constexpr
+    layout: tl.tensor,
+    batch: tl.tensor,
+    sequence: tl.tensor,
+    RUNS: tl.constexpr,
+    GROUPED: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ) -> None:
     await_inputs(DEPENDENT)
-    total = 0
-    for first in range(0, batch, BLOCK):
-        b = first + tl.arange(0, BLOCK)
+    total, groups = 0, 0
+    member = tl.arange(0, GROUP_SEQUENCES)[None, :]
+    for first in range(0, batch, RUNS * GROUP_SEQUENCES):
+        runs = first + tl.arange(0, RUNS) * GROUP_SEQUENCES
+        b = runs[:, None] + member
         record = record_of(layout, b, sequence)
         length = tl.load(record + LENGTH, b < batch, 0)
-        tl.store(record + START, total + tl.cumsum(length, 0) - length, b < batch)
+        start = total + _count_before(length)
+        tl.store(record + START, start, b < batch)
         total += tl.sum(length)
+        if GROUPED:
+            opens = (_group_openers(layout, runs, batch, sequence)[:, None] >> member & 1).to(tl.int32)
+            opens = tl.where(b < batch, opens, 0)
+            entry = record_of(layout, groups + _count_before(opens), sequence)
+            tl.store(entry + GROUP_SEQUENCE, b, opens != 0)
+            tl.store(entry + GROUP_ROW, start, opens != 0)
+            groups += tl.sum(opens)
     tl.store(layout + TOTAL, total)
+    tl.store(layout + GROUPS, groups)
 
 
 @triton.jit

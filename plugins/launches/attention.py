@@ -3,7 +3,10 @@
 from dataclasses import replace
 
 from pipeline.plugins.launches import gemm
-from pipeline.plugins.launches.call import Call
+from pipeline.plugins.launches.call import Call, only
+from pipeline.plugins.launches.hopper_gemm import ring_arguments, ring_config
+from pipeline.plugins.launches.tiles import Tile, slots_for
+from pipeline.plugins.launches.tokens import FEWEST_GROUPED_ROWS, GROUP_TOKENS, may_group
 from pipeline.plugins.ops import MAX_SEQUENCE
 from pipeline.plugins.plan import PROCESSORS, Buffer, Expr, Launch, Tiles, next_power_of_two, scratch
 
@@ -61,10 +64,18 @@ def _portable(call: Call, size: int) -> Launch:
     return Launch("attention.attend", batch * sequence.ceil_div(keys) * heads, arguments, 4, 2)
 
 
-def attention(call: Call, follows_own_kernel: bool = False) -> list[Launch]:
-    size = call.y.width // call.attributes["num_heads"]
+def _suits_hopper(call: Call) -> bool:
     plain = not {"mask", "relative_bias"} & set(call.inputs) and call.attributes["scale"] > 0
-    if call.target.is_hopper and plain and call.y.dtype.itemsize == 2 and size in (16, 32, 64):
+    return call.target.is_hopper and plain and call.y.dtype.itemsize == 2 and _head_size(call) in (16, 32, 64)
+
+
+def _head_size(call: Call) -> int:
+    return call.y.width // call.attributes["num_heads"]
+
+
+def attention(call: Call, follows_own_kernel: bool = False) -> list[Launch]:
+    size = _head_size(call)
+    if _suits_hopper(call):
         # While blocks are few, each takes more keys at a time. When they are many, more should share a processor.
         few, some, many = (_hopper(call, size, follows_own_kernel, *shape) for shape in ((128, 3), (64, 3), (64, 2)))
         is_few = (many.grid <= PROCESSORS * 2) & (Expr.of(call.y.shape[1]) > _QUERIES)
@@ -73,7 +84,35 @@ def attention(call: Call, follows_own_kernel: bool = False) -> list[Launch]:
     return [_portable(call, size)]
 
 
+def _in_one_kernel(call: Call) -> Launch | None:
+    """For many short sequences with small heads. With heads of 64, the two kernels are as fast, or faster."""
+    x, size, tile = call.inputs["x"], _head_size(call), Tile(GROUP_TOKENS, 192, 64, 3, hopper=True)
+    fits = _suits_hopper(call) and size <= 32 and call.y.width % 64 == 0 and x.width % 8 == 0
+    if not fits or "layout" not in call.inputs or call.max_rows <= FEWEST_GROUPED_ROWS:
+        return None
+    batch, sequence = map(Expr.of, x.shape[:2])
+    config = {
+        **ring_config(call, tile, 1, backwards=True, grouped=True),
+        "size": size,
+        "scale": call.attributes["scale"],
+        "reach": MAX_SEQUENCE,
+        "normalizes_x": "x" in call.statistics,
+        "slots": slots_for(FEWEST_GROUPED_ROWS),
+        "epsilon": call.attributes["epsilon"],
+    }
+    arguments = {
+        **ring_arguments(call, tile, 1),
+        "known": call.statistics.get("x"),
+        "y": _clipping(call.y, MAX_SEQUENCE, GROUP_TOKENS, size),
+        "batch": batch,
+        "sequence": sequence,
+        "C": config,
+    }
+    return Launch("hopper_qkv_attention.attend", PROCESSORS, arguments, when=may_group(batch, sequence))
+
+
 def fc_attention(call: Call) -> list[Launch]:
     x = call.inputs["x"]
-    qkv = scratch(x.dtype, *x.shape[:2], 3 * call.y.width)
-    return [*gemm.fc(call.changed(y=qkv)), *attention(call.changed(qkv=qkv), follows_own_kernel=True)]
+    qkv, merged = scratch(x.dtype, *x.shape[:2], 3 * call.y.width), _in_one_kernel(call)
+    apart = [*gemm.fc(call.changed(y=qkv)), *attention(call.changed(qkv=qkv), follows_own_kernel=True)]
+    return [merged, *only(~merged.when, apart)] if merged else apart

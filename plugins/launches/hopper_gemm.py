@@ -1,28 +1,53 @@
 """The launch of the GEMM for sm_90."""
 
+from typing import Any
+
 from pipeline.plugins.launches.call import Call
 from pipeline.plugins.launches.tiles import BAND, Problem, Tile
 from pipeline.plugins.plan import PROCESSORS, Buffer, Launch, Tiles
 
 
-def launch(call: Call, problem: Problem, tile: Tile, slots: int, y: Buffer) -> Launch:
-    """If y is not the call's own output, the skip is left for the next kernel to add."""
-    x, kernel = call.inputs["x"], call.inputs["kernel"]
-    across = -(-problem.n // tile.n)
-    adds_skip = problem.adds_skip and y is call.y
-    normalizes = "x" if "x" in call.statistics else "skip" if adds_skip and "skip" in call.statistics else None
-    config = {
-        "n": problem.n,
-        "k": problem.k,
+def ring_config(call: Call, tile: Tile, bands: int, backwards: bool = False, grouped: bool = False) -> dict[str, Any]:
+    """What kernels/hopper_ring.py reads."""
+    n, k = call.inputs["kernel"].shape[0], call.inputs["x"].width
+    assert isinstance(n, int)
+    return {
+        "n": n,
+        "k": k,
         "tile_m": tile.m,
         "tile_n": tile.n,
         "main_n": tile.main_n,
         "rest_n": tile.rest_n,
         "tile_k": tile.k,
-        "across": across,  # tiles in a row of y
+        "across": -(-n // tile.n),  # tiles side by side
         "parts": tile.parts,
-        "steps": -(-problem.k // (tile.k * tile.parts)),  # of tile_k in each part
+        "steps": -(-k // (tile.k * tile.parts)),  # of tile_k in each part
         "stages": tile.stages,
+        "bands": bands,  # of a tile's rows, each read by one warpgroup
+        "backwards": backwards,
+        "grouped": grouped,  # whether a tile's rows are a group of sequences
+        "early": call.early,
+    }
+
+
+def ring_arguments(call: Call, tile: Tile, bands: int) -> dict[str, Any]:
+    x, kernel = call.inputs["x"], call.inputs["kernel"]
+    return {
+        **call.buffers("bias", "layout"),
+        "x": Tiles.of_rows(x, tile.m // bands, tile.k),
+        "kernel": Tiles.of_rows(kernel, tile.main_n, tile.k),
+        "kernel_rest": Tiles.of_rows(kernel, tile.rest_n, tile.k) if tile.rest_n else None,
+        "rows": x.rows,
+    }
+
+
+def launch(call: Call, problem: Problem, tile: Tile, slots: int, y: Buffer) -> Launch:
+    """If y is not the call's own output, the skip is left for the next kernel to add."""
+    adds_skip = problem.adds_skip and y is call.y
+    normalizes = "x" if "x" in call.statistics else "skip" if adds_skip and "skip" in call.statistics else None
+    config = {
+        # Each kernel of a layer starts on the rows that the one before it wrote last, which are still in L2.
+        **ring_config(call, tile, tile.groups, backwards=problem.activation != "none"),
         "groups": tile.groups,
         "chunk": tile.chunk,  # columns that the epilogue finishes at a time
         "staged": tile.staged(problem),
@@ -32,23 +57,16 @@ def launch(call: Call, problem: Problem, tile: Tile, slots: int, y: Buffer) -> L
         "normalizes_skip": normalizes == "skip",
         "slots": slots if normalizes or adds_skip else 8,
         "epsilon": call.attributes["epsilon"] if normalizes else 0,
-        # Each kernel of a layer starts on the rows that the one before it wrote last, which are still in L2.
-        "backwards": problem.activation != "none",
-        "early": call.early,
     }
     arguments = {
-        **call.buffers("bias", "layout"),
-        "x": Tiles.of_rows(x, BAND, tile.k),
-        "kernel": Tiles.of_rows(kernel, tile.main_n, tile.k),
-        "kernel_rest": Tiles.of_rows(kernel, tile.rest_n, tile.k) if tile.rest_n else None,
+        **ring_arguments(call, tile, tile.groups),
         "skip": Tiles.of_rows(call.inputs["skip"], BAND, tile.chunk) if adds_skip else None,
         "gamma": call.inputs["skip_gamma"] if normalizes == "skip" else None,
         "known": call.statistics[normalizes] if normalizes else None,
         "made": call.statistics["y"] if adds_skip else None,
         "y": Tiles.of_rows(y, BAND, tile.chunk) if tile.staged(problem) else y,
-        "rows": x.rows,
         "C": config,
     }
-    tiles = x.rows.ceil_div(tile.m) * (across * tile.parts)
+    tiles = call.y.rows.ceil_div(tile.m) * (config["across"] * tile.parts)
     # A lone warpgroup leaves half of the registers, so that the small kernels around it can overlap with it.
     return Launch("hopper_gemm.gemm", tiles.min(PROCESSORS), arguments, registers=128 if tile.groups == 1 else None)

@@ -3,13 +3,19 @@
 from pipeline.plugins.launches.call import Call, only
 from pipeline.plugins.plan import Buffer, Expr, Launch, next_power_of_two
 
-LAYOUT_HEADER = 4  # kernels/packing.py describes the layout
+LAYOUT_HEADER, GROUP_TOKENS = 8, 128  # kernels/packing.py describes the layout
 # Up to this many rows, a kernel's time is its latency, which more warps to a row shorten.
 _FEW_ROWS = 1024
+FEWEST_GROUPED_ROWS = 12288
 
 
 def _warps_for(elements: int, per_thread: int) -> int:
     return min(max(elements // (32 * per_thread), 1), 16)
+
+
+def may_group(batch: Expr, sequence: Expr) -> Expr:
+    """Whether Pack works out the groups. With fewer tokens, no kernel would use them."""
+    return (sequence <= GROUP_TOKENS) & (batch * sequence > FEWEST_GROUPED_ROWS)
 
 
 def pack(call: Call) -> list[Launch]:
@@ -17,10 +23,12 @@ def pack(call: Call) -> list[Launch]:
     block = next_power_of_two(max(call.max_sequence, 32))
     common = {"layout": call.y, "sequence": sequence}
     measure = {**common, **call.buffers("mask"), "KEEP_FIRST": call.attributes["keep_first"], "BLOCK": block}
-    return [
-        Launch("packing.measure", batch, measure, _warps_for(block, 8)),
-        Launch("packing.stack", Expr.of(1), {**common, "batch": batch, "BLOCK": 256}, when=batch > 1),
+    grouped = may_group(batch, sequence)
+    stacks = [
+        Launch("packing.stack", Expr.of(1), {**common, "batch": batch, "RUNS": 8, "GROUPED": wanted}, when=when)
+        for wanted, when in ((True, grouped), (False, ~grouped))
     ]
+    return [Launch("packing.measure", batch, measure, _warps_for(block, 8)), *only(batch > 1, stacks)]
 
 
 def _copy(call: Call, first_column: int, columns: int, fill: float) -> list[Launch]:
