@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from pipeline import __version__, backends, files, manifest, tokenizer, tuning
+from pipeline import __version__, backends, files, fp8, manifest, tokenizer, tuning
 from pipeline.backends import direct, tensorrt
 from pipeline.console import progress_bar, say
 from pipeline.fuse import SOURCE, fused_from
@@ -89,13 +89,16 @@ def build_into(folder: Path, fused: Model, reference: Path | None, settings: Set
     target, dtype = _target(settings.arch), PRECISIONS[settings.precision]
     if backend == backends.TENSORRT and target.name != (here := cuda.device_at(0).arch):
         raise BertfuseError(f"TensorRT builds for this machine's {here}, not for {target.name}: add --backend direct")
+    if settings.precision == "fp8" and (backend == backends.RTX or not target.has_fp8):
+        raise BertfuseError(f"FP8 needs plugins on sm_89 (Ada) or newer, not {backend} on {target.name}: use --fp16")
 
     with progress_bar() as show:
         if backend == backends.RTX:
             lowered = lowering.lower_to_standard(fused, dtype)
         else:
             (folder / library.NAME).write_bytes(library.build_library())
-            lowered = lowering.lower(fused, dtype)
+            peaks = fp8.choose_gemms(fused, settings, show) if settings.precision == "fp8" else None
+            lowered = lowering.lower(fused, dtype, peaks)
             progress = functools.partial(show, "Compiling kernels")
             timings = tuning.TimingCache(
                 Path(settings.timing_cache_file) if settings.timing_cache_file else None, settings.tune

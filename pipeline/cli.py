@@ -143,6 +143,21 @@ def _inspect(
     print(json.dumps(description, indent=1) if as_json else printable(inspection.as_text(description)))
 
 
+@command("evaluate")
+def _evaluate(
+    target: Annotated[Path, typer.Argument(help="An engine folder or an ONNX file.")],
+    data: Annotated[Path, typer.Argument(help="SQuAD JSON, or CSV or JSON Lines with labels or scores.")],
+    reference: Annotated[Path | None, typer.Option(help="The unfused export, if not the recorded one.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Use only so many examples, from the start.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Score a model on labelled data, beside its float reference."""
+    from pipeline import evaluate
+
+    results = evaluate.evaluate(target, data, reference, limit)
+    print(json.dumps(results, indent=1) if as_json else evaluate.as_text(results))
+
+
 @command("bench")
 def _bench(
     engine: Annotated[Path, typer.Argument(help="An engine folder.")] = ENGINE,

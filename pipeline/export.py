@@ -1,5 +1,6 @@
 """The export stage: a HuggingFace model becomes an ONNX file with dynamic shapes, checked against PyTorch."""
 
+import json
 import logging
 import tempfile
 import warnings
@@ -15,7 +16,7 @@ from pipeline.console import say
 from pipeline.passes.model import Model
 from pipeline.passes.reading import read_model
 from pipeline.plugins.errors import BertfuseError
-from pipeline.settings import Settings
+from pipeline.settings import LABELS, Settings
 from pipeline.signature import Signature
 from pipeline.validation.feeds import make_feed, odd_feed
 from pipeline.validation.judge import Comparison
@@ -87,7 +88,9 @@ def write_export(name: str, output: Path, settings: Settings) -> None:
         say(f"Exporting {name} for {loaded.task}{'' if loaded.tokenizer else ' (it has no tokenizer)'}...")
         model = _trace(loaded.module, Path(folder))
         say(f"The export agrees with PyTorch within {_check(model, loaded):.1g}.")
-        model.metadata = loaded.tokenizer
+        model.metadata = dict(loaded.tokenizer)
+        if "classification" in loaded.task:
+            model.metadata[LABELS] = json.dumps([label for _, label in sorted(loaded.config.id2label.items())])
         files.save_model(model, output)
 
 

@@ -19,12 +19,18 @@ def _architecture(model: Model) -> Description:
     found: Description = {}
     for node in filter(ops.is_plugin, model.graph.nodes):
         operands, width = ops.operands(node), node.outputs[0].shape[-1]
+        if "kernel" in operands:  # an FP8 kernel has four values a word
+            width, depth = (
+                operands["kernel"].shape[0],
+                operands["kernel"].shape[1] * (4 if "x_scale" in operands else 1),
+            )
         if ops.is_plugin(node, ops.EmbLayerNorm):
+            width = operands["word_embeddings"].shape[1]
             found |= {"vocabulary": operands["word_embeddings"].shape[0], "embedding_size": width}
             found["positions"] = "input" if "position_ids" in operands else node.attrs["positions"]
         elif "num_heads" in node.attrs:
             heads = node.attrs["num_heads"]
-            hidden = operands["kernel"].shape[1] if "kernel" in operands else width  # `build` may pad the heads
+            hidden = depth if "kernel" in operands else width  # `build` may pad the heads
             found |= {"layers": found.get("layers", 0) + 1, "hidden_size": hidden, "heads": heads}
             found |= {"head_size": hidden // heads, "relative_bias": "relative_bias" in operands}
         elif node.name.endswith("intermediate_dense"):

@@ -12,6 +12,7 @@ from pipeline.plugins.errors import BertfuseError
 PRESETS = Path(__file__).parent / "configs"
 DEFAULT_MODEL = "google-bert/bert-base-uncased"
 DEFAULT_BATCH, DEFAULT_SEQUENCE = 32, 512
+LABELS = "bertfuse.labels"  # the metadata key of a classifier's label names, as a JSON list
 ARTIFACTS = Path("artifacts")
 EXPORTED, FUSED, ENGINE = ARTIFACTS / "model.onnx", ARTIFACTS / "fused.onnx", ARTIFACTS / "engine"
 
@@ -19,7 +20,7 @@ EXPORTED, FUSED, ENGINE = ARTIFACTS / "model.onnx", ARTIFACTS / "fused.onnx", AR
 @dataclass(frozen=True)
 class Declaration:
     stage: str
-    kind: type  # bool, str, float (a cosine), or list (of positive integers)
+    kind: type  # bool, str, int (positive), float (a share of 1), or list (of positive integers)
     help: str
     choices: tuple[str, ...] = ()
     short: str | None = None
@@ -45,7 +46,12 @@ class Settings:
     task: str = _setting("auto", "export", str, "What the model computes. auto reads its config.", TASKS)
     strict: bool = _setting(False, "fuse", bool, "Fail if a Softmax or LayerNorm is left unfused.")
     precision: str = _setting(
-        "fp16", "build", str, "The type of weights and activations.", ("fp16", "bf16", "fp32"), flag_per_choice=True
+        "fp16",
+        "build",
+        str,
+        "The type of weights and activations.",
+        ("fp16", "bf16", "fp32", "fp8"),
+        flag_per_choice=True,
     )
     batch_size: tuple[int, ...] = _setting(
         (), "build", list, f"The largest batch of a profile; repeatable. Default: {DEFAULT_BATCH}.", short="-b"
@@ -68,11 +74,22 @@ class Settings:
     tune: bool = _setting(
         False, "build", bool, "Time GEMM tiles on this GPU, and keep the winners in the timing cache."
     )
+    calib: str = _setting(
+        "", "build", str, "Examples for --fp8: text, CSV, JSON Lines, SQuAD JSON or an .npz of inputs."
+    )
+    calib_num: int = _setting(128, "build", int, "How many of them to use. Default: 128.")
+    calib_path: str = _setting("", "build", str, "The calibration cache: written with --calib, read without.")
+    accuracy_budget: float = _setting(
+        0.005,
+        "build",
+        float,
+        "The most that 1 - cosine to the float model may be in FP8. Default: 0.005; 1 takes anything.",
+    )
     min_cosine: float | None = _setting(
         None,
         "validate",
         float,
-        "The least cosine of any token or row to the reference. Default: 0.999, or 0.99 in BF16.",
+        "The least cosine of any token or row to the reference. The default depends on the precision.",
     )
     timing_cache_file: str = _setting("", "build", str, "The timing cache to read and, with --tune, to update.")
 
@@ -94,9 +111,11 @@ def _checked(name: str, value: Any) -> Any:
         if not all(type(size) is int and size > 0 for size in sizes):
             raise BertfuseError(f"{name} takes positive whole numbers, not {value!r}")
         return sizes
+    if declaration.kind is int and (type(value) is not int or value < 1):
+        raise BertfuseError(f"{name} takes a positive whole number, not {value!r}")
     if declaration.kind is float:
-        if type(value) not in (int, float) or not 0 < value < 1:
-            raise BertfuseError(f"{name} takes a number between 0 and 1, not {value!r}")
+        if type(value) not in (int, float) or not 0 < value <= 1:
+            raise BertfuseError(f"{name} takes a number above 0 and at most 1, not {value!r}")
         return value
     if not isinstance(value, declaration.kind):
         raise BertfuseError(f"{name} takes {'true or false' if declaration.kind is bool else 'text'}, not {value!r}")

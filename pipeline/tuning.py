@@ -65,7 +65,7 @@ class TimingCache:
 
     @staticmethod
     def key(problem: Problem, rows: int) -> str:
-        skip = "+skip" * problem.adds_skip
+        skip = "+skip" * problem.adds_skip + "+fp8" * ((problem.itemsize, problem.written) != (2, 2))
         return f"{problem.target.name} {rows}x{problem.n}x{problem.k} {problem.activation}{skip}"
 
     def choose(self, problem: Problem, rows: int) -> Tile:
@@ -140,7 +140,12 @@ def tune(
     wanted: defaultdict[Problem, set[int]] = defaultdict(set)
 
     def note(problem: Problem, rows: int) -> Tile:
-        if problem.suits_hopper and problem.suits_tma_store and timings.key(problem, rows) not in timings.winners:
+        if (
+            problem.suits_hopper
+            and problem.suits_tma_store
+            and (problem.itemsize, problem.written) == (2, 2)
+            and timings.key(problem, rows) not in timings.winners
+        ):
             wanted[problem].add(rows)
         return tiles.fastest(problem, rows)
 

@@ -99,7 +99,7 @@ def check(
     if fault := next((verdict for verdict in comparison.verdicts if verdict.fault), None):
         feed = next(feed for feed in comparison.feeds if feed.label == fault.feed)
         layer = None
-        if any(map(ops.is_plugin, model.graph.nodes)):
+        if any(map(ops.is_plugin, model.graph.nodes)) and not comparison.by_row:
             layer = layers.first_divergence(model, tapped, reference, feed, comparison.least_cosine)
         where = f" The first layer that diverges is {layer}." if layer else ""
         hint = (
@@ -113,11 +113,7 @@ def check(
 
 def validate(path: Path, reference: Path | None = None, least_cosine: float | None = None) -> Report:
     target = Target.at(path)
-    if reference is None and (target.reference is None or not target.reference.is_file()):
-        recorded = f"its reference {target.reference} is missing" if target.reference else "it names no reference"
-        raise BertfuseError(f"{path} cannot be judged, as {recorded}: give the unfused export with --reference")
-    reference = reference or target.reference
-    assert reference
+    reference = target.find_reference(reference)
     report = check(target, read_model(reference), least_cosine=least_cosine)
     say("\n".join([*report.lines(), f"Passed against {reference}."]))
     return report

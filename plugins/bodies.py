@@ -71,15 +71,31 @@ def _normalise(x: str) -> str:
     return f"y = LayerNormalization<axis=-1, epsilon:float=@epsilon>({x}, gamma, beta)"
 
 
-def _linear(y: str, x: str = "x") -> str:
-    return f"""
+def _linear(y: str, has: Roles, normalizes: bool = False) -> str:
+    text, x, product = "", "x", "product"
+    if "x_scale" in has:  # the kernel's values lie on FP8's grid already. This needs opset 19.
+        text, x, product = (
+            "in_range = Mul(x, x_scale)\n fp8_x = Cast<to=17>(in_range)\n rounded_x = Cast<to=1>(fp8_x)",
+            "rounded_x",
+            "rescaled",
+        )
+    if normalizes:  # folding has centred the kernel's rows, so the mean of x need not be taken away
+        text += f"""
+            x_width = Shape<start=-1>(x)
+            x_ones = ConstantOfShape<value=float[1] {{1}}>(x_width)
+            x_normal, x_mean, x_gain = LayerNormalization<axis=-1, epsilon:float=@epsilon>(x, x_ones)
+            scaled_x = Mul({x}, x_gain)
+        """
+        x = "scaled_x"
+    return f"""{text}
         rows = Flatten<axis=-1>({x})
         row_products = Gemm<transB=1>(rows, kernel)
         leading = Shape<end=-1>({x})
         columns = Shape(bias)
         product_shape = Concat<axis=0>(leading, columns)
         product = Reshape(row_products, product_shape)
-        {y} = Add(product, bias)
+        {"rescaled = Mul(product, kernel_scale)" * ("x_scale" in has)}
+        {y} = Add({product}, bias)
     """
 
 
@@ -118,8 +134,9 @@ def embedding(has: Roles, attributes: Attributes) -> str:
         {_normalise("sum")}"""
 
 
-def fc(has: Roles, attributes: Attributes, x: str = "x") -> str:
-    return _linear("linear", x) + ACTIVATIONS[attributes["activation"]].format(gate=_GATE) + "\ny = Identity(activated)"
+def fc(has: Roles, attributes: Attributes, normalizes: bool = False) -> str:
+    activation = ACTIVATIONS[attributes["activation"]].format(gate=_GATE)
+    return f"{_linear('linear', has, normalizes)}{activation}\n y = Identity(activated)"
 
 
 def attention(has: Roles, attributes: Attributes) -> str:
@@ -254,28 +271,18 @@ def unpack(has: Roles, attributes: Attributes) -> str:
         y = Mul(x, real_rows)"""
 
 
-# Folding has centred the kernel's rows, so the mean of x need not be taken away.
-_SCALED_X = """
-    x_width = Shape<start=-1>(x)
-    x_ones = ConstantOfShape<value=float[1] {1}>(x_width)
-    x_normal, x_mean, x_gain = LayerNormalization<axis=-1, epsilon:float=@epsilon>(x, x_ones)
-    scaled_x = Mul(x, x_gain)
-"""
-
-
 def norm_fc(has: Roles, attributes: Attributes) -> str:
-    return _SCALED_X + fc(has, attributes, "scaled_x")
+    return fc(has, attributes, normalizes=True)
 
 
 def fc_attention(has: Roles, attributes: Attributes) -> str:
-    projection = _SCALED_X + _linear("qkv", "scaled_x") if attributes["normalizes"] else _linear("qkv")
-    return projection + attention(has, attributes)
+    return _linear("qkv", has, attributes["normalizes"]) + attention(has, attributes)
 
 
 def fc_skip(has: Roles, attributes: Attributes) -> str:
     if "skip_gamma" not in has:
-        return _linear("linear") + "y = Add(linear, skip)"
-    return f"""{_linear("linear")}
+        return _linear("linear", has) + "y = Add(linear, skip)"
+    return f"""{_linear("linear", has)}
         normal = LayerNormalization<axis=-1, epsilon:float=@epsilon>(skip, skip_gamma)
         y = Add(linear, normal)"""
 

@@ -21,11 +21,13 @@ def _frozen(values: dict) -> object:
 
 
 def _laid_out(kind: str) -> str:
-    """Gluon wants to be told a descriptor's layout in shared memory. Its kernels here move 16-bit elements."""
+    """Gluon wants to be told a descriptor's layout in shared memory."""
     if not kind.startswith("tensordesc"):
         return kind
     block = json.loads(kind[kind.index("[") : -1])
-    return f"{kind[:-1]},{gl.NVMMASharedLayout(min(2 * block[-1], 128), 16, len(block))!r}>"
+    itemsize = 1 if "fp8" in kind else 2
+    swizzle = min(itemsize * block[-1], 128) // 32 * 32
+    return f"{kind[:-1]},{gl.NVMMASharedLayout(swizzle, 8 * itemsize, len(block))!r}>"
 
 
 def compile_job(job: str) -> bytes:

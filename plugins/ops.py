@@ -64,21 +64,23 @@ class Op:
             {self.name} <{declared}> ({", ".join(roles)}) => (y) {{ {text} }}""")
 
 
-# Only `build` gives a node `layout` (lowering/packing.py) or `upcoming` (lowering/lookahead.py).
+# Only `build` gives a node these, in lowering's quantisation.py, lookahead.py and packing.py.
+_BUILT = "x_scale? kernel_scale? y_scale? upcoming? layout?"
+_LINEAR = "x kernel bias"
 _NORM = {"epsilon": 1e-12}
 _ATTENTION = {"num_heads": 1, "scale": 1.0}
 
 EmbLayerNorm = Op(
     "EmbLayerNorm",
     "input_ids token_type_ids? position_ids? word_embeddings position_embeddings token_type_embeddings?"
-    " gamma beta upcoming? layout?",
+    " gamma beta y_scale? upcoming? layout?",
     bodies.embedding,
     {**_NORM, "positions": "sequence", "position_offset": 0},
     _row_fits,
 )
 QKVToContext = Op("QKVToContext", "qkv mask? relative_bias? layout?", bodies.attention, _ATTENTION, _head_fits)
 SkipLayerNorm = Op("SkipLayerNorm", "x skip gamma beta layout?", bodies.skip_layer_norm, _NORM, _row_fits)
-FC = Op("FC", "x kernel bias upcoming? layout?", bodies.fc, {"activation": "none"})
+FC = Op("FC", f"{_LINEAR} {_BUILT}", bodies.fc, {"activation": "none"})
 Pool = Op("Pool", "x mask? layout?", bodies.pool, {"mode": "first"})
 Normalize = Op("Normalize", "x", bodies.normalize, _NORM, _row_fits)
 SpanLogits = Op("SpanLogits", "x layout?", bodies.span_logits, {"column": 0, "fill": bodies.LOWEST})
@@ -88,12 +90,12 @@ Pack = Op("Pack", "mask", bodies.pack, {"keep_first": 0})
 Unpack = Op("Unpack", "x layout?", bodies.unpack)
 # A deferred LayerNorm: FCSkip gives the sum before it, and the sum's readers normalise. `epsilon` is always that
 # of the sum that a node reads. A sum's own gamma and beta are folded into its readers, and noted for `validate`.
-FCSkip = Op("FCSkip", "x kernel bias skip skip_gamma? upcoming? layout?", bodies.fc_skip, {**_NORM, "own_norm": None})
-NormFC = Op("NormFC", "x kernel bias upcoming? layout?", bodies.norm_fc, {**_NORM, "activation": "none"})
+FCSkip = Op("FCSkip", f"{_LINEAR} skip skip_gamma? {_BUILT}", bodies.fc_skip, {**_NORM, "own_norm": None})
+NormFC = Op("NormFC", f"{_LINEAR} {_BUILT}", bodies.norm_fc, {**_NORM, "activation": "none"})
 FinishNorm = Op("FinishNorm", "x gamma beta layout?", bodies.finish_norm, _NORM)
 FCQKVToContext = Op(
     "FCQKVToContext",
-    "x kernel bias mask? relative_bias? upcoming? layout?",
+    f"{_LINEAR} mask? relative_bias? {_BUILT}",
     bodies.fc_attention,
     {**_ATTENTION, **_NORM, "normalizes": 0},
 )
@@ -113,13 +115,6 @@ def operands(node: gs.Node) -> dict[str, gs.Tensor]:
 def arguments(node: gs.Node) -> dict[str, Any]:
     """What would make this node again."""
     return {**operands(node), **{name: node.attrs[name] for name in OPS[node.op].attributes}}
-
-
-def deferred_roles(node: gs.Node) -> list[str]:
-    """Which of the node's operands, or its output `y`, are a deferred LayerNorm's sum."""
-    if is_plugin(node, FCSkip):
-        return ["y", "skip"] if "skip_gamma" in operands(node) else ["y"]
-    return ["x"] if is_plugin(node, NormFC, FinishNorm) or node.attrs.get("normalizes") else []
 
 
 def announcer(node: gs.Node) -> gs.Node | None:

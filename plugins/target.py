@@ -38,6 +38,10 @@ class Target:
         return self.features >= 90
 
     @property
+    def has_fp8(self) -> bool:
+        return self.features >= 89
+
+    @property
     def is_hopper(self) -> bool:
         return self.features == 90
 

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from pipeline.backends import direct
+from pipeline.calibration import measure_peaks
 from pipeline.passes import cpu, lowering
 from pipeline.passes.graph import tidy
 from pipeline.passes.model import Model
@@ -109,16 +110,22 @@ def assert_close(found, wanted, real=None, tolerance=4e-3):
     assert errors.max(initial=0) <= tolerance
 
 
+def lowered_for(model, precision, feeds=None):
+    """In FP8, every GEMM that can be is quantised, calibrated on these feeds."""
+    peaks = measure_peaks(lowering.restructure(model).model, [feeds]) if precision == "fp8" else None
+    return lowering.lower(model, PRECISIONS[precision], peaks).model
+
+
 def open_library(folder):
     (folder / library.NAME).write_bytes(library.build_library())
     return host.Library(folder / library.NAME)
 
 
-def on_gpu(model, plugins, batch, sequence, precision="fp16", features=None):
+def on_gpu(model, plugins, batch, sequence, precision="fp16", features=None, feeds=None):
     """An executor of the compiled plugins. `features` selects an older GPU's kernels."""
     device = cuda.device_at(0)
     here = Target.named(device.arch)
-    lowered = lowering.lower(model, PRECISIONS[precision]).model
+    lowered = lowered_for(model, precision, feeds)
     lowering.attach_kernels(lowered.graph, Target(here.capability, features or here.features), batch, sequence)
     with device:
         return Executor(direct.stages_of(lowered, plugins, device, {}), [t.name for t in model.graph.outputs], device)

@@ -10,7 +10,18 @@ from pipeline.plugins import ops
 from pipeline.plugins.bodies import ACTIVATIONS, LOWEST, POOLINGS
 from pipeline.plugins.dtypes import PRECISIONS
 from pipeline.plugins.target import Target
-from tests.graphs import WORDS, Builder, assert_close, encoder, feeds_for, on_gpu, open_library, ragged, reference
+from tests.graphs import (
+    WORDS,
+    Builder,
+    assert_close,
+    encoder,
+    feeds_for,
+    lowered_for,
+    on_gpu,
+    open_library,
+    ragged,
+    reference,
+)
 
 MASKS = ["11100", "00111", "10101", "11111", "00001"]
 _OLD_TRITON = tuple(map(int, importlib.metadata.version("triton").split(".")[:2])) <= (3, 6)
@@ -20,9 +31,9 @@ _INTERPRETER = pytest.mark.skipif(_OLD_TRITON, reason="Triton 3.6's interpreter 
 @pytest.fixture(
     params=[
         pytest.param(("interpreter", 100), marks=_INTERPRETER, id="interpreter-tma"),
-        pytest.param(("interpreter", 86), marks=_INTERPRETER, id="interpreter-pointers"),
+        pytest.param(("interpreter", 89), marks=_INTERPRETER, id="interpreter-pointers"),
         pytest.param(("gpu", None), marks=pytest.mark.gpu, id="gpu"),
-        pytest.param(("gpu", 86), marks=pytest.mark.gpu, id="gpu-as-sm_86"),
+        pytest.param(("gpu", 89), marks=pytest.mark.gpu, id="gpu-as-sm_89"),
     ]
 )
 def run(request, tmp_path):
@@ -31,13 +42,12 @@ def run(request, tmp_path):
     def run(model, feeds, precision="fp16"):
         batch, sequence = next(iter(feeds.values())).shape[:2]
         if where == "gpu":
-            return on_gpu(model, open_library(tmp_path), batch, sequence, precision, features).run_arrays(feeds)
+            return on_gpu(model, open_library(tmp_path), batch, sequence, precision, features, feeds).run_arrays(feeds)
         if precision == "bf16":
             pytest.skip("Triton's interpreter multiplies BF16 wrongly")
         from tests.interpreter import interpret
 
-        lowered = lowering.lower(model, PRECISIONS[precision]).model
-        return interpret(lowered, feeds, Target(features, features), batch, sequence)
+        return interpret(lowered_for(model, precision, feeds), feeds, Target(features, features), batch, sequence)
 
     return run
 
@@ -61,6 +71,26 @@ def test_lengths_at_tile_edges(run, lengths):
 @pytest.mark.parametrize(("width", "heads"), [(78, 3), (50, 5), (128, 1)])
 def test_awkward_widths(run, width, heads):
     assert_runs_right(run, encoder(width, heads, wider=1), feeds_for(MASKS[:3]))
+
+
+@pytest.mark.parametrize("activation", ["none", "gelu"])
+def test_fp8_gemms_match_their_bodies(run, activation):
+    """A value that the two round differently moves by 6%, so they agree only far better than FP8 does with FP32."""
+    b = Builder()
+    x = b.embedding(64)
+    x = b.add(ops.SkipLayerNorm(x=b.fc(b.fc(x, 96, activation), 64), skip=x, **b.norm(64)), None, None, 64)
+    model, feeds = b.model(y=b.fc(x, 48)), {"input_ids": feeds_for(np.ones((3, 45)))["input_ids"]}
+    bodies = reference(lowering.as_reference(lowered_for(model, "fp8", feeds)), feeds)["y"]
+    assert (
+        np.median(np.linalg.norm(run(model, feeds, "fp8")["y"] - bodies, axis=-1))
+        < 0.005 * np.linalg.norm(bodies, axis=-1).mean()
+    )
+    assert np.linalg.norm(reference(model, feeds)["y"] - bodies) > 0.02 * np.linalg.norm(bodies)
+
+
+def test_fp8_encoder_stays_near_fp32(run):
+    model, feeds = encoder(layers=2), feeds_for(MASKS)
+    assert_runs_right(run, model, feeds, "fp8", 0.2)
 
 
 @_INTERPRETER

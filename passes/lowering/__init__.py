@@ -1,13 +1,13 @@
 """The lowering passes, in order: from a fused graph to the one that a backend gets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from pipeline.passes.graph import tidy
-from pipeline.passes.lowering import deferral, lookahead, merging, packing, precision, pruning
+from pipeline.passes.lowering import deferral, lookahead, merging, packing, precision, pruning, quantisation
 from pipeline.passes.lowering.folder import Folder
 from pipeline.passes.model import Model
 from pipeline.passes.prepare import widen
@@ -31,8 +31,8 @@ def _beyond_limit(node: gs.Node) -> str | None:
     return ops.OPS[node.op].limit(widths, node.attrs)
 
 
-def lower(fused: Model, dtype: np.dtype) -> Lowered:
-    """The graph for the plugin library, still without its kernels."""
+def restructure(fused: Model) -> Lowered:
+    """The engine's nodes, still in FP32 and on padded tokens. Calibration runs this."""
     beyond = {node.name: why for node in fused.graph.nodes if ops.is_plugin(node) and (why := _beyond_limit(node))}
     model = fused.expanded(lambda node: node.name in beyond)
     notes = [f"{name} runs as standard nodes: {why}" for name, why in beyond.items()]
@@ -40,6 +40,14 @@ def lower(fused: Model, dtype: np.dtype) -> Lowered:
     fold = Folder()
     for rules in (pruning.RULES, merging.RULES, *deferral.ROUNDS):
         rewrite(graph, rules, fold=fold)
+    return Lowered(model, notes)
+
+
+def lower(fused: Model, dtype: np.dtype, peaks: Mapping[str, float] | None = None) -> Lowered:
+    """The graph for the plugin library, still without its kernels. `peaks` is for quantisation.quantise."""
+    restructured = restructure(fused)
+    model, graph, notes = restructured.model, restructured.model.graph, restructured.notes
+    quantisation.quantise(graph, peaks or {})
     if obstacle := packing.remove_padding(graph):
         notes.append(f"padding is computed like real tokens: {obstacle}")
     precision.narrow(graph, dtype, keep_vectors=True)
@@ -71,7 +79,7 @@ def attach_kernels(
     for node, plan in plans:
         node.attrs |= {name: gs.Constant(name, values) for name, values in encode(plan, binaries, target).items()}
         node.attrs |= {"plugin_version": ops.PLUGIN_VERSION, "plugin_namespace": ops.DOMAIN}
-        if ops.is_plugin(node, ops.FCSkip):  # the plan adds room for statistics
+        if ops.is_plugin(node, ops.FCSkip) or "y_scale" in ops.operands(node):  # see launches/parts.py
             node.outputs[0].shape = [None] * len(plan.output.shape)
 
 
@@ -80,5 +88,6 @@ def as_reference(lowered: Model) -> Model:
     model = lowered.copy()
     for node in filter(ops.is_plugin, model.graph.nodes):
         node.attrs = {name: value for name, value in node.attrs.items() if name not in FIELDS and "plugin_" not in name}
+    quantisation.decode_weights(model.graph)
     widen(model.graph)
     return model

@@ -15,7 +15,5 @@ class Folder:
     def __call__(self, compute: Callable[..., np.ndarray], *sources: gs.Constant) -> gs.Constant:
         if (key := (compute.__name__, *(source.name for source in sources))) not in self._made:
             name = f"{sources[0].name}@{compute.__name__}{len(self._made)}"
-            self._made[key] = gs.Constant(
-                name, compute(*(source.values for source in sources)).astype(np.float32, copy=False)
-            )
+            self._made[key] = gs.Constant(name, compute(*(source.values for source in sources)))
         return self._made[key]

@@ -11,7 +11,7 @@ import numpy as np
 from pipeline.validation.feeds import Feed
 
 EXACT = 1e-4  # the most that an element may differ in FP32, as a share of 1 + its size
-LEAST_COSINE = {"fp16": 0.999, "bf16": 0.99, "fp32": None}
+LEAST_COSINE = {"fp16": 0.999, "bf16": 0.99, "fp32": None, "fp8": 0.95}
 # Shorter vectors are logits. Their direction means little near zero, so their error counts against at least 1.
 _SHORTEST_DIRECTION = 32
 
@@ -67,17 +67,25 @@ class Comparison:
     feeds: Sequence[Feed]
     least_cosine: float | None
     unpadded: Collection[str]
+    by_row: bool = False  # FP8 is judged on each row's tokens together
     verdicts: list[Verdict] = field(default_factory=list)
     calls: int = 0
+
+    def _rows(self, name: str, values: np.ndarray, feed: Feed) -> np.ndarray:
+        if name in self.unpadded:
+            values = np.where(feed.real.reshape(*feed.real.shape, *[1] * (values.ndim - 2)), values, 0)
+        return values.reshape(len(values), -1)
 
     def __call__(self, found: Mapping[str, np.ndarray], wanted: Mapping[str, np.ndarray]) -> "OrderedDict[str, bool]":
         feed = self.feeds[self.calls % len(self.feeds)]
         self.calls += 1
+        if self.by_row:
+            found, wanted = ({name: self._rows(name, v, feed) for name, v in side.items()} for side in (found, wanted))
         verdicts = [
-            judge(name, feed, found[name], wanted[name], self.least_cosine, name in self.unpadded)
+            judge(name, feed, found[name], values, self.least_cosine, name in self.unpadded and not self.by_row)
             if name in found
             else Verdict(name, feed.label, None, math.inf, "is missing")
-            for name in wanted.keys()  # noqa: SIM118 (Polygraphy's results iterate differently)
+            for name, values in wanted.items()
         ]
         self.verdicts += verdicts
         return OrderedDict((verdict.output, verdict.fault is None) for verdict in verdicts)

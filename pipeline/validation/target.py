@@ -2,16 +2,21 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pipeline import tokenizer
 from pipeline.fuse import export_of
 from pipeline.manifest import LOWERED, TOKENIZER, Manifest
 from pipeline.passes.model import Model
 from pipeline.passes.reading import read_model
+from pipeline.plugins.errors import BertfuseError
 from pipeline.settings import DEFAULT_SEQUENCE
 from pipeline.signature import Signature
 from pipeline.validation.feeds import PADDINGS, Feed, all_feeds
 from pipeline.validation.judge import LEAST_COSINE, Comparison
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 _CPU_BATCH = len(PADDINGS)
 
@@ -34,15 +39,28 @@ class Target:
         model = read_model(path)
         return Target(path, model, None, Signature.of(model.graph), export_of(model, path))
 
+    def tokenizer(self) -> "Tokenizer | None":
+        if self.manifest:
+            return tokenizer.load(tokenizer.from_folder(self.path / TOKENIZER))
+        return tokenizer.load(tokenizer.beside(self.path) | self.model.metadata)
+
+    def find_reference(self, given: Path | None) -> Path:
+        if given is None and (self.reference is None or not self.reference.is_file()):
+            recorded = f"its reference {self.reference} is missing" if self.reference else "it names no reference"
+            raise BertfuseError(
+                f"{self.path} cannot be judged, as {recorded}: give the unfused export with --reference"
+            )
+        found = given or self.reference
+        assert found
+        return found
+
     def feeds(self, on_gpu: bool) -> list[Feed]:
         """A large batch tests only kernels, so on the CPU a few rows stand for it."""
         longest = min(self.signature.longest or DEFAULT_SEQUENCE, DEFAULT_SEQUENCE)
         profiles = self.manifest.profiles if self.manifest else [(_CPU_BATCH, longest)]
         sizes = dict.fromkeys((batch if on_gpu else min(batch, _CPU_BATCH), length) for batch, length in profiles)
-        saved = tokenizer.from_folder(self.path / TOKENIZER) if self.manifest else self.model.metadata
-        return list(all_feeds(self.signature, list(sizes), tokenizer.load(saved)))
+        return list(all_feeds(self.signature, list(sizes), self.tokenizer()))
 
     def comparison(self, feeds: list[Feed]) -> Comparison:
-        return Comparison(
-            feeds, LEAST_COSINE[self.manifest.precision] if self.manifest else None, self.signature.unpadded
-        )
+        precision = self.manifest.precision if self.manifest else "fp32"
+        return Comparison(feeds, LEAST_COSINE[precision], self.signature.unpadded, by_row=precision == "fp8")

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pipeline.plugins.kernels.hardware import await_inputs
+from pipeline.plugins.kernels.hardware import as_stored, await_inputs
 from pipeline.plugins.kernels.packing import HEADER, record_of, span_of
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -23,6 +23,7 @@ def attend(
     relative_bias: tl.tensor,
     layout: tl.tensor,
     y: tl.tensor,
+    y_scale: tl.tensor,
     sequence: tl.tensor,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -71,4 +72,5 @@ def attend(
             highest = raised
 
         mixed *= (1.0 / tl.where(weight == 0, 1.0, weight))[:, None]  # a sequence with no key gives zeros
-        tl.store(y + (start + query[:, None]) * (HEADS * SIZE) + head * SIZE + channel, mixed, wanted)
+        result = as_stored(mixed, y_scale, y.dtype.element_ty)
+        tl.store(y + (start + query[:, None]) * (HEADS * SIZE) + head * SIZE + channel, result, wanted)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pipeline.plugins.kernels.hardware import await_inputs
+from pipeline.plugins.kernels.hardware import as_stored, await_inputs
 from pipeline.plugins.kernels.norm import layer_norm
 from pipeline.plugins.kernels.packing import locate
 
@@ -31,6 +31,8 @@ def embed(
     beta: tl.tensor,
     layout: tl.tensor,
     y: tl.tensor,
+    copy: tl.tensor,
+    y_scale: tl.tensor,
     sequence: tl.tensor,
     type_stride: tl.tensor,
     position_stride: tl.tensor,
@@ -75,4 +77,7 @@ def embed(
         total += _look_up(token_type_embeddings, kind, kept, column, TYPES, WIDTH)
     total += _look_up(position_embeddings, place, kept, column, POSITIONS, WIDTH)
     normal = layer_norm(total, gamma, beta, column, WIDTH, EPSILON)
-    tl.store(y + row[:, None] * WIDTH + column, normal, kept[:, None] & (column < WIDTH))
+    at, wanted = row[:, None] * WIDTH + column, kept[:, None] & (column < WIDTH)
+    tl.store(y + at, normal, wanted)
+    if copy is not None:
+        tl.store(copy + at, as_stored(normal, y_scale, copy.dtype.element_ty), wanted)

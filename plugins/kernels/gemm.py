@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from pipeline.plugins.kernels.activations import activate
-from pipeline.plugins.kernels.hardware import await_inputs
+from pipeline.plugins.kernels.hardware import as_stored, await_inputs
 from pipeline.plugins.kernels.packing import live_rows
 from pipeline.plugins.kernels.statistics import mean_and_gain
 
@@ -25,7 +25,7 @@ def _tile(
         block = source.load([row, column])
     else:
         down, across = row + tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
-        block = tl.load(source + down * WIDTH + across, (down < rows) & (across < WIDTH), 0)
+        block = tl.load(source + down * WIDTH + across, (down < rows) & (across < WIDTH), 0.0)
     return block
 
 
@@ -34,6 +34,8 @@ def gemm(
     x: tl.tensor,
     kernel: tl.tensor,
     bias: tl.tensor,
+    kernel_scale: tl.tensor,
+    y_scale: tl.tensor,
     known: tl.tensor,
     layout: tl.tensor,
     y: tl.tensor,
@@ -71,12 +73,15 @@ def gemm(
             b = _tile(kernel, n, k, N, K, TILE_N, TILE_K, TMA_LOAD)
             total = tl.dot(a, b.T, total, input_precision="ieee")
         row, column = m + tl.arange(0, TILE_M)[:, None], n + tl.arange(0, TILE_N)[None, :]
+        if kernel_scale is not None:
+            total *= tl.load(kernel_scale + column, column < N, 0)
         if known is not None:
             at = known + row * (2 * SLOTS) + tl.arange(0, SLOTS)[None, :]
             total *= mean_and_gain(tl.load(at, row < live, 0.0), tl.load(at + SLOTS, row < live, 0.0), K, EPSILON)[1]
         total += tl.load(bias + column, column < tl.where(part == 0, N, 0), 0).to(tl.float32)
         total = activate(total, ACTIVATION, EXACT)
         if TMA_STORE:
-            y.store([m, n], total.to(y.dtype))
+            y.store([m, n], as_stored(total, y_scale, y.dtype))
         else:
-            tl.store(y + (part * rows + row) * N + column, total, (row < live) & (column < N))
+            result = as_stored(total, y_scale, y.dtype.element_ty)
+            tl.store(y + (part * rows + row) * N + column, result, (row < live) & (column < N))

@@ -11,9 +11,9 @@ sync = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
 @gluon.constexpr_function
-def mma_layout(columns: int) -> object:
+def mma_layout(columns: int, itemsize: int = 2) -> object:
     """Of an accumulator. Whatever the width, a thread holds the same rows."""
-    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
+    return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 32 // itemsize])
 
 
 @gluon.jit

@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from pipeline.plugins.kernels import hopper
 from pipeline.plugins.kernels.attention import LOG2_E
-from pipeline.plugins.kernels.hardware import await_inputs, await_own_kernel
+from pipeline.plugins.kernels.hardware import as_stored, await_inputs, await_own_kernel
 from pipeline.plugins.kernels.hopper import mma_layout
 from pipeline.plugins.kernels.packing import span_of
 
@@ -32,6 +32,7 @@ def attend(
     keys_and_values: tma.tensor_descriptor,
     layout: gl.tensor,
     y: tma.tensor_descriptor,
+    y_scale: gl.tensor,
     sequence: gl.tensor,
     C: gl.constexpr,
     DEPENDENT: gl.constexpr,
@@ -79,16 +80,17 @@ def attend(
             fading = gl.exp2(highest - raised)
             weight, highest = weight * fading + gl.sum(shares, 1), raised
             mixed *= gl.convert_layout(fading, gl.SliceLayout(1, MIXED))[:, None]
-            shares = gl.convert_layout(shares.to(y.dtype), gl.DotOperandLayout(0, MIXED, 2))
+            shares = gl.convert_layout(shares.to(queries.dtype), gl.DotOperandLayout(0, MIXED, 2))
             mixed = warpgroup_mma(shares, v.index(stage).reshape((C.keys, C.size)), mixed)
             if (chunk + C.stages) * C.keys < keys:
                 hopper.sync()
                 _fetch(keys_and_values, ring, span, chunk + C.stages, C)
 
         share = 1.0 / gl.where(weight == 0, 1.0, weight)  # a sequence with no key gives zeros
-        q.reshape((C.queries, C.size)).store(
-            (mixed * gl.convert_layout(share, gl.SliceLayout(1, MIXED))[:, None]).to(y.dtype)
-        )
+        mixed *= gl.convert_layout(share, gl.SliceLayout(1, MIXED))[:, None]
+        staging = q if y_scale is None else hopper.buffers(y, 1).index(0)
+        hopper.sync()
+        staging.reshape((C.queries, C.size)).store(as_stored(mixed, y_scale, y.dtype))
         fence_async_shared()
-        hopper.store(y, [start + length, C.reach - length + first, head * C.size], q)
+        hopper.store(y, [start + length, C.reach - length + first, head * C.size], staging)
         tma.store_wait(0)

@@ -27,7 +27,7 @@ def _finish(
     place: gl.tuple,
     scales: gl.tuple,
     own: gl.tuple,
-    y: tma.tensor_descriptor,
+    targets: gl.tuple,
     FIRST: gl.constexpr,
     C: gl.constexpr,
 ) -> tuple:
@@ -36,14 +36,17 @@ def _finish(
     LAYOUT: gl.constexpr = mma_layout(C.chunk)
     if WIDTH > C.chunk:
         left, right = hopper.halves(total)
-        sums, squares = _finish(left, place, scales, own, y, FIRST, C)
-        more_sums, more_squares = _finish(right, place, scales, own, y, FIRST + WIDTH // 2, C)
+        sums, squares = _finish(left, place, scales, own, targets, FIRST, C)
+        more_sums, more_squares = _finish(right, place, scales, own, targets, FIRST + WIDTH // 2, C)
         return sums + more_sums, squares + more_squares
     else:
         m, n, part, rows = place
-        mean, gain = scales
-        staging, biases, gammas = own
+        mean, gain, y_scale = scales
+        y, copy = targets
+        staging, copies, biases, gammas, factors = own
         values = gl.convert_layout(total, LAYOUT)
+        if C.itemsize == 1:
+            values *= factors.slice(FIRST, WIDTH).load(gl.SliceLayout(0, LAYOUT))[None, :]
         bias = biases.slice(FIRST, WIDTH).load(gl.SliceLayout(0, LAYOUT))[None, :]
         values = values * gain[:, None] + bias if C.normalizes_x else values + bias
         if C.staged == 0:
@@ -58,12 +61,18 @@ def _finish(
                 values += normal * gammas.slice(FIRST, WIDTH).load(gl.SliceLayout(0, LAYOUT))[None, :]
             elif C.adds_skip:
                 values += buffer.load(LAYOUT).to(gl.float32)
-            result = activate(values, C.activation, False).to(y.dtype)
+            result = activate(values, C.activation, False)
+            if C.copies:
+                copies.index(FIRST // WIDTH).store((result * y_scale).to(copy.dtype))
+            elif C.scales_y:
+                result *= y_scale
             if FIRST // WIDTH >= C.staged:
                 tma.store_wait(C.staged - 1)
-            buffer.store(result)
+            buffer.store(result.to(y.dtype))
             fence_async_shared()
             hopper.store(y, [m, n + FIRST], buffer)
+            if C.copies:
+                hopper.store(copy, [m, n + FIRST], copies.index(FIRST // WIDTH))
         return gl.sum(values, 1), gl.sum(values * values, 1)
 
 
@@ -95,22 +104,27 @@ def _consume(
     INDEX: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    y, skip, bias, gamma = operands
+    y, copy, skip, bias, gamma, kernel_scale, scale_address = operands
     barriers = ring[3]
-    staging, biases, gammas = own
+    staging, _, biases, gammas, factors = own
     arrived = barriers.index(2 * C.stages + INDEX)
     BY_SLOT: gl.constexpr = mma_layout(8)
     BY_ROW: gl.constexpr = gl.SliceLayout(1, mma_layout(C.chunk))
     LEAD: gl.constexpr = min(2, C.steps)
-    # Starts bias and gamma on their way to L2. One block does it: many asking for the same lines are slow.
+    # Starts the epilogue's vectors on their way to L2. One block does it: many asking for the same lines are slow.
     line = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])) * 32
     if INDEX == 0 and gl.program_id(0) == 0:
         hopper.prefetch(bias + line, line < C.n)
         if C.normalizes_skip:
             hopper.prefetch(gamma + line, line < C.n)
+        if C.itemsize == 1:
+            hopper.prefetch(kernel_scale + line, line < C.n)
+        if C.scales_y:
+            hopper.prefetch(scale_address + line, line == 0)
     tiles, done = hopper_ring.tile_count(layout, (rows,), C), 0
     if C.early:
         await_inputs(True)
+    y_scale = gl.load(scale_address) if C.scales_y else 1.0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         m, n, part = hopper_ring.corner(tile, tiles, layout, (rows,), C)
         m += INDEX * BAND
@@ -121,6 +135,8 @@ def _consume(
         bias_values = gl.load(bias + column, (column < C.n) & (part == 0), 0.0)
         if C.normalizes_skip:
             gamma_values = gl.load(gamma + column, column < C.n, 0.0)
+        if C.itemsize == 1:
+            factor_values = gl.load(kernel_scale + column, column < C.n, 0.0)
         row = m + gl.arange(0, BAND, gl.SliceLayout(1, BY_SLOT))[:, None]
         slot = gl.arange(0, C.slots, gl.SliceLayout(0, BY_SLOT))[None, :]
         at = row * (2 * C.slots) + slot
@@ -134,6 +150,8 @@ def _consume(
         biases.store(bias_values)
         if C.normalizes_skip:
             gammas.store(gamma_values)
+        if C.itemsize == 1:
+            factors.store(factor_values)
         mean, gain = gl.zeros([BAND], gl.float32, BY_ROW), gl.zeros([BAND], gl.float32, BY_ROW)
         if C.normalizes_x or C.normalizes_skip:
             found = mean_and_gain(sums, squares, C.k if C.normalizes_x else C.n, C.epsilon)
@@ -143,9 +161,9 @@ def _consume(
 
         if C.adds_skip:
             mbarrier.wait(arrived, done & 1)
-        row_sums, row_squares = _finish(product, (m, n, part, rows), (mean, gain), own, y, 0, C)
+        row_sums, row_squares = _finish(product, (m, n, part, rows), (mean, gain, y_scale), own, (y, copy), 0, C)
         if C.rest_n > 0:
-            more = _finish(rest_product, (m, n, part, rows), (mean, gain), own, y, C.main_n, C)
+            more = _finish(rest_product, (m, n, part, rows), (mean, gain, y_scale), own, (y, copy), C.main_n, C)
             row_sums, row_squares = row_sums + more[0], row_squares + more[1]
         if C.adds_skip:
             # This tile's slot gets its sums. The slots that no tile has are zeroed, by all tiles together.
@@ -160,13 +178,15 @@ def _consume(
 
 
 @gluon.jit
-def _private(y: tma.tensor_descriptor, C: gl.constexpr) -> tuple:
-    """One warpgroup's staging buffers, bias and gamma."""
+def _private(y: tma.tensor_descriptor, copy: tma.tensor_descriptor, C: gl.constexpr) -> tuple:
+    """One warpgroup's staging buffers for y and its copy, then its bias, gamma and kernel scales."""
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     COLUMNS: gl.constexpr = C.main_n * (2 if C.rest_n > 0 else 1)
     biases = gl.allocate_shared_memory(gl.float32, [COLUMNS], PLAIN)
     gammas = gl.allocate_shared_memory(gl.float32, [COLUMNS], PLAIN) if C.normalizes_skip else biases
-    return hopper.buffers(y, C.staged) if C.staged > 0 else biases, biases, gammas
+    factors = gl.allocate_shared_memory(gl.float32, [COLUMNS], PLAIN) if C.itemsize == 1 else biases
+    staging = hopper.buffers(y, C.staged) if C.staged > 0 else biases
+    return staging, hopper.buffers(copy, C.staged) if C.copies else biases, biases, gammas, factors
 
 
 @gluon.jit
@@ -177,10 +197,13 @@ def gemm(
     bias: gl.tensor,
     skip: tma.tensor_descriptor,
     gamma: gl.tensor,
+    kernel_scale: gl.tensor,
+    y_scale: gl.tensor,
     known: gl.tensor,
     made: gl.tensor,
     layout: gl.tensor,
     y: tma.tensor_descriptor,
+    copy: tma.tensor_descriptor,
     rows: gl.tensor,
     C: gl.constexpr,
     DEPENDENT: gl.constexpr,
@@ -188,14 +211,22 @@ def gemm(
     """`known` holds the statistics of x or of skip, and `made` gets y's."""
     # An operand that is absent is never used, so any other can stand in its place.
     sources = (x, kernel, kernel_rest if C.rest_n > 0 else kernel)
-    operands = (y, skip if C.adds_skip else y, bias, gamma if C.normalizes_skip else bias)
+    operands = (
+        y,
+        copy if C.copies else y,
+        skip if C.adds_skip else y,
+        bias,
+        gamma if C.normalizes_skip else bias,
+        kernel_scale if C.itemsize == 1 else bias,
+        y_scale if C.scales_y else bias,
+    )
     a, b = hopper.buffers(x, C.stages * C.groups), hopper.buffers(kernel, C.stages)
     b_rest = hopper.buffers(kernel_rest, C.stages) if C.rest_n > 0 else b
-    first = _private(y, C)
+    first = _private(y, copy, C)
     if C.groups > 1:
-        second = _private(y, C)
+        second = _private(y, copy, C)
     if C.groups > 2:
-        third = _private(y, C)
+        third = _private(y, copy, C)
     # Our own barriers tell each group that its skip has arrived.
     ring = (a, b, b_rest, hopper.barriers(2 * C.stages + C.groups, C.stages, C.groups))
     fence_async_shared()

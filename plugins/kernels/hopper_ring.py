@@ -63,7 +63,7 @@ def _load_weights(
 ) -> None:
     _, kernel, kernel_rest = sources
     _, b, b_rest, barriers = ring
-    mbarrier.expect(_full(barriers, count, C), (C.tile_m + C.tile_n) * C.tile_k * 2)
+    mbarrier.expect(_full(barriers, count, C), (C.tile_m + C.tile_n) * C.tile_k * C.itemsize)
     hopper.load(kernel, [n, k], _full(barriers, count, C), b.index(count % C.stages))
     if C.rest_n > 0:
         hopper.load(kernel_rest, [n + C.main_n, k], _full(barriers, count, C), b_rest.index(count % C.stages))
@@ -126,8 +126,8 @@ def multiply(
 def blank(ROWS: gl.constexpr, C: gl.constexpr) -> tuple:
     """A tile's accumulators. Without a rest, the second is never used."""
     REST: gl.constexpr = max(C.rest_n, 8)
-    main = warpgroup_mma_init(gl.zeros((ROWS, C.main_n), gl.float32, mma_layout(C.main_n)))
-    return main, warpgroup_mma_init(gl.zeros((ROWS, REST), gl.float32, mma_layout(REST)))
+    main = warpgroup_mma_init(gl.zeros((ROWS, C.main_n), gl.float32, mma_layout(C.main_n, C.itemsize)))
+    return main, warpgroup_mma_init(gl.zeros((ROWS, REST), gl.float32, mma_layout(REST, C.itemsize)))
 
 
 @gluon.jit

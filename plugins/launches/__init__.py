@@ -6,9 +6,10 @@ from dataclasses import replace
 import onnx_graphsurgeon as gs
 
 from pipeline.plugins import ops
-from pipeline.plugins.dtypes import FLOAT32, dtype_of
+from pipeline.plugins.dtypes import FLOAT8, dtype_of
 from pipeline.plugins.launches import attention, gemm, tiles, tokens
 from pipeline.plugins.launches.call import Call
+from pipeline.plugins.launches.parts import parts_of
 from pipeline.plugins.plan import Buffer, Code, Expr, Launch, Place, Plan, Size
 from pipeline.plugins.target import Target
 
@@ -55,13 +56,6 @@ def _shapes(node: gs.Node, max_sequence: int) -> tuple[list[tuple[Size, ...]], t
     return inputs, (*(leading[:1] if ops.is_plugin(node, ops.Pool) else leading), y.shape[-1])
 
 
-def _with_statistics(values: Buffer) -> tuple[Buffer, Buffer]:
-    """The whole tensor of a deferred LayerNorm's sum, and its statistics (kernels/statistics.py)."""
-    floats = 2 * tiles.MOST_SLOTS
-    whole = replace(values, shape=(*values.shape[:-1], values.width + floats * 4 // values.dtype.itemsize))
-    return whole, replace(values, dtype=FLOAT32, shape=(values.rows, floats), offset=values.end)
-
-
 def _announced(node: gs.Node) -> bool:
     kernel = ops.operands(node).get("kernel")
     before = ops.announcer(node)
@@ -76,10 +70,15 @@ def plan_of(
     buffers = {"y": Buffer(Place.OUTPUT, 0, dtype_of(tensors["y"]), output_shape)}
     for index, ((role, tensor), shape) in enumerate(zip(tensors.items(), shapes, strict=False)):
         buffers[role] = Buffer(Place.INPUT, index, dtype_of(tensor), shape)
-    wholes, statistics = dict(buffers), {}
-    for role in ops.deferred_roles(node):
-        wholes[role], statistics[role] = _with_statistics(buffers[role])
-    y, output = buffers.pop("y"), wholes.pop("y")
-    max_rows = max_batch * (max_sequence if len(y.shape) > 2 else 1)
-    call = Call(buffers, y, node.attrs, target, max_rows, max_sequence, statistics, choose, _announced(node))
-    return Plan(list(wholes.values()), output, _PLANNERS[node.op](call))
+    parts = {role: parts_of(tensors[role], buffer) for role, buffer in buffers.items()}
+    given = {role: part.values for role, part in parts.items() if role != "y"}
+    if "x_scale" in given:
+        (n, words), x = given["kernel"].shape, parts["x"]
+        given |= {"x": x.copy or x.values, "kernel": replace(given["kernel"], dtype=FLOAT8, shape=(n, words * 4))}
+    statistics = {role: part.statistics for role, part in parts.items() if part.statistics}
+    y = parts.pop("y")
+    max_rows = max_batch * (max_sequence if len(output_shape) > 2 else 1)
+    call = Call(
+        given, y.values, y.copy, node.attrs, target, max_rows, max_sequence, statistics, choose, _announced(node)
+    )
+    return Plan([part.whole for part in parts.values()], y.whole, _PLANNERS[node.op](call))

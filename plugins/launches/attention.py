@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from pipeline.plugins.dtypes import FLOAT8, FLOAT16
 from pipeline.plugins.launches import gemm
 from pipeline.plugins.launches.call import Call, only
 from pipeline.plugins.launches.hopper_gemm import ring_arguments, ring_config
@@ -38,6 +39,7 @@ def _hopper(call: Call, size: int, follows_own_kernel: bool, keys: int, stages: 
         "queries": _clipping(qkv, reach, _QUERIES, size),
         "keys_and_values": _clipping(qkv, reach, keys, size),
         "y": _clipping(call.y, reach, _QUERIES, size),
+        "y_scale": call.scale_for(call.y),
         "sequence": sequence,
         "C": config,
     }
@@ -52,6 +54,7 @@ def _portable(call: Call, size: int) -> Launch:
     arguments = {
         **call.buffers("qkv", "mask", "relative_bias", "layout"),
         "y": call.y,
+        "y_scale": call.scale_for(call.y),
         "sequence": sequence,
         "HEADS": heads,
         "SIZE": size,
@@ -66,7 +69,7 @@ def _portable(call: Call, size: int) -> Launch:
 
 def _suits_hopper(call: Call) -> bool:
     plain = not {"mask", "relative_bias"} & set(call.inputs) and call.attributes["scale"] > 0
-    return call.target.is_hopper and plain and call.y.dtype.itemsize == 2 and _head_size(call) in (16, 32, 64)
+    return call.target.is_hopper and plain and call.y.dtype.itemsize <= 2 and _head_size(call) in (16, 32, 64)
 
 
 def _head_size(call: Call) -> int:
@@ -88,7 +91,12 @@ def _in_one_kernel(call: Call) -> Launch | None:
     """For many short sequences with small heads. With heads of 64, the two kernels are as fast, or faster."""
     x, size, tile = call.inputs["x"], _head_size(call), Tile(GROUP_TOKENS, 192, 64, 3, hopper=True)
     fits = _suits_hopper(call) and size <= 32 and call.y.width % 64 == 0 and x.width % 8 == 0
-    if not fits or "layout" not in call.inputs or call.max_rows <= FEWEST_GROUPED_ROWS:
+    if (
+        not fits
+        or FLOAT8 in (x.dtype, call.y.dtype)
+        or "layout" not in call.inputs
+        or call.max_rows <= FEWEST_GROUPED_ROWS
+    ):
         return None
     batch, sequence = map(Expr.of, x.shape[:2])
     config = {
@@ -113,6 +121,9 @@ def _in_one_kernel(call: Call) -> Launch | None:
 
 def fc_attention(call: Call) -> list[Launch]:
     x = call.inputs["x"]
-    qkv, merged = scratch(x.dtype, *x.shape[:2], 3 * call.y.width), _in_one_kernel(call)
+    qkv, merged = (
+        scratch(FLOAT16 if x.dtype == FLOAT8 else x.dtype, *x.shape[:2], 3 * call.y.width),
+        _in_one_kernel(call),
+    )
     apart = [*gemm.fc(call.changed(y=qkv)), *attention(call.changed(qkv=qkv), follows_own_kernel=True)]
     return [merged, *only(~merged.when, apart)] if merged else apart

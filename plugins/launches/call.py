@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pipeline.plugins.dtypes import FLOAT8
 from pipeline.plugins.launches.tiles import Choose
 from pipeline.plugins.plan import Buffer, Expr, Launch
 from pipeline.plugins.target import Target
@@ -13,6 +14,7 @@ from pipeline.plugins.target import Target
 class Call:
     inputs: Mapping[str, Buffer]  # by role
     y: Buffer
+    copy: Buffer | None  # of y, in FP8
     attributes: Mapping[str, Any]
     target: Target
     max_rows: int  # in any profile: variants for larger shapes are left out
@@ -24,6 +26,10 @@ class Call:
     def buffers(self, *roles: str) -> dict[str, Buffer | None]:
         """Kernel arguments named after roles. An absent operand is None, and its code is compiled out."""
         return {role: self.inputs.get(role) for role in roles}
+
+    def scale_for(self, y: Buffer | None) -> Buffer | None:
+        """What a kernel multiplies by before it writes this buffer."""
+        return self.inputs["y_scale"] if y is not None and y.dtype == FLOAT8 else None
 
     def changed(self, y: Buffer | None = None, **inputs: Buffer) -> "Call":
         return replace(self, inputs={**self.inputs, **inputs}, y=y or self.y)

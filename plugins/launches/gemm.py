@@ -14,8 +14,11 @@ BOUNDS = (*range(64, 2048, 64), *range(2048, 8192, 128), *range(8192, 16384, 512
 
 def problem_of(call: Call) -> Problem:
     x, activation = call.inputs["x"], call.attributes.get("activation", "none")
-    storable = call.y.dtype.itemsize == 2 and call.y.width % 8 == 0
-    return Problem(call.y.width, x.width, x.dtype.itemsize, activation, "skip" in call.inputs, storable, call.target)
+    storable = call.y.dtype != FLOAT32 and call.y.width * call.y.dtype.itemsize % 16 == 0
+    written = call.y.dtype.itemsize + bool(call.copy)
+    return Problem(
+        call.y.width, x.width, x.dtype.itemsize, activation, "skip" in call.inputs, storable, call.target, written
+    )
 
 
 def _variants(call: Call) -> dict[tuple[Tile, int], tuple[Expr, int]]:
@@ -37,7 +40,8 @@ def _portable(call: Call, problem: Problem, tile: Tile, slots: int, y: Buffer) -
     tma_load = call.target.has_tma and x.width * x.dtype.itemsize % 16 == 0
     tma_store = tma_load and tile.m == 128 and tile.parts == 1 and problem.suits_tma_store
     arguments = {
-        **call.buffers("bias", "layout"),
+        **call.buffers("bias", "kernel_scale", "layout"),
+        "y_scale": call.scale_for(y),
         "x": Tiles.of_rows(x, tile.m, tile.k) if tma_load else x,
         "kernel": Tiles.of_rows(kernel, tile.n, tile.k) if tma_load else kernel,
         "known": known,

@@ -23,6 +23,7 @@ def ring_config(call: Call, tile: Tile, bands: int, backwards: bool = False, gro
         "parts": tile.parts,
         "steps": -(-k // (tile.k * tile.parts)),  # of tile_k in each part
         "stages": tile.stages,
+        "itemsize": call.inputs["x"].dtype.itemsize,
         "bands": bands,  # of a tile's rows, each read by one warpgroup
         "backwards": backwards,
         "grouped": grouped,  # whether a tile's rows are a group of sequences
@@ -44,6 +45,7 @@ def ring_arguments(call: Call, tile: Tile, bands: int) -> dict[str, Any]:
 def launch(call: Call, problem: Problem, tile: Tile, slots: int, y: Buffer) -> Launch:
     """If y is not the call's own output, the skip is left for the next kernel to add."""
     adds_skip = problem.adds_skip and y is call.y
+    copy = call.copy if adds_skip else None
     normalizes = "x" if "x" in call.statistics else "skip" if adds_skip and "skip" in call.statistics else None
     config = {
         # Each kernel of a layer starts on the rows that the one before it wrote last, which are still in L2.
@@ -53,6 +55,8 @@ def launch(call: Call, problem: Problem, tile: Tile, slots: int, y: Buffer) -> L
         "staged": tile.staged(problem),
         "activation": problem.activation,
         "adds_skip": adds_skip,
+        "copies": bool(copy),
+        "scales_y": bool(call.scale_for(copy or y)),
         "normalizes_x": normalizes == "x",
         "normalizes_skip": normalizes == "skip",
         "slots": slots if normalizes or adds_skip else 8,
@@ -60,6 +64,9 @@ def launch(call: Call, problem: Problem, tile: Tile, slots: int, y: Buffer) -> L
     }
     arguments = {
         **ring_arguments(call, tile, tile.groups),
+        **call.buffers("kernel_scale"),
+        "y_scale": call.scale_for(copy or y),
+        "copy": Tiles.of_rows(copy, BAND, tile.chunk) if copy else None,
         "skip": Tiles.of_rows(call.inputs["skip"], BAND, tile.chunk) if adds_skip else None,
         "gamma": call.inputs["skip_gamma"] if normalizes == "skip" else None,
         "known": call.statistics[normalizes] if normalizes else None,

@@ -13,7 +13,7 @@ BAND = 64  # the rows of one warpgroup
 _PROCESSORS = 132
 _RESERVED_BYTES = 512  # for barriers
 
-# Rows, columns, depth of a step, and parts of the depth.
+# Rows, columns, depth of a step in 16-bit elements, and parts of the depth.
 _HOPPER_SHAPES = [
     (64, 16, 128, 1),
     (64, 32, 128, 1),
@@ -46,10 +46,11 @@ class Problem:
     adds_skip: bool
     suits_tma_store: bool
     target: Target
+    written: int = 2  # bytes for each element of the result, its FP8 copy included
 
     @property
     def suits_hopper(self) -> bool:
-        return self.target.is_hopper and self.itemsize == 2 and self.k % 8 == 0
+        return self.target.is_hopper and self.itemsize <= 2 and self.k * self.itemsize % 16 == 0
 
 
 @dataclass(frozen=True)
@@ -111,14 +112,14 @@ def _portable(problem: Problem, rows: int) -> Tile:
     room = (problem.target.shared_bytes - 4 * _RESERVED_BYTES - (m * n * 2 if m == 128 else 0)) // (
         1 if m == 128 else 2
     )
-    return Tile(m, n, k, min(max(room // ((m + n) * k * 2), 2), 5), parts)
+    return Tile(m, n, k * 2 // problem.itemsize, min(max(room // ((m + n) * k * 2), 2), 5), parts)
 
 
 def _with_stages(problem: Problem, m: int, n: int, k: int, parts: int) -> Tile:
     """As many as fit."""
-    tile = Tile(m, n, k, 0, parts, hopper=True)
-    staging = tile.staged(problem) * tile.chunk * BAND * 2
-    vectors = next_power_of_two(n) * (8 if problem.adds_skip else 4)
+    tile = Tile(m, n, k * 2 // problem.itemsize, 0, parts, hopper=True)
+    staging = tile.staged(problem) * tile.chunk * BAND * problem.written
+    vectors = next_power_of_two(n) * 4 * (1 + problem.adds_skip + (problem.itemsize == 1))
     room = problem.target.shared_bytes - _RESERVED_BYTES - tile.groups * (staging + vectors)
     return replace(tile, stages=min(room // ((m + n) * k * 2), 8))
 
@@ -127,6 +128,7 @@ def _microseconds(problem: Problem, tile: Tile, rows: int) -> float:
     """A model fitted to timings inside BERT encoders of hidden size 384, 768 and 1024 on an H100 SXM."""
     tiles = tile.count(problem, rows)
     waves, depth = _ceil_div(tiles, _PROCESSORS), _ceil_div(problem.k, tile.parts * tile.k) * tile.k
+    depth = depth * problem.itemsize // 2  # FP8 moves and multiplies twice as fast
     megabytes = (tile.m + tile.n) * depth * 2e-6
     # The tensor cores, one multiprocessor's path to L2, and L2 itself: the slowest sets the pace, softly.
     limits = (tile.m * tile.n * depth * 0.264e-6, megabytes * 6.14, megabytes * tiles / waves * 0.0916)
@@ -152,7 +154,7 @@ def ranked(problem: Problem, rows: int) -> list[Tile]:
         and (n > 16 or (rows <= BAND and problem.n <= problem.k))
         and (n <= max(problem.n, 32))
     ]
-    return sorted(tiles, key=lambda tile: _microseconds(problem, tile, rows))
+    return sorted((tile for tile in tiles if tile.stages >= 3), key=lambda tile: _microseconds(problem, tile, rows))
 
 
 def fastest(problem: Problem, rows: int) -> Tile:

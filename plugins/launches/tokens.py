@@ -74,6 +74,8 @@ def embedding(call: Call) -> list[Launch]:
         **call.buffers("input_ids", "token_type_ids", "position_ids", "gamma", "beta", "layout"),
         **call.buffers("word_embeddings", "position_embeddings", "token_type_embeddings"),
         "y": call.y,
+        "copy": call.copy,
+        "y_scale": call.scale_for(call.copy),
         "sequence": sequence,
         "type_stride": stride_of("token_type_ids"),
         "position_stride": stride_of("position_ids"),
@@ -110,6 +112,7 @@ def skip_layer_norm(call: Call) -> list[Launch]:
 def add_skip(call: Call, product: Buffer, parts: int, slots: int) -> list[Launch]:
     statistics = {"made": call.statistics["y"], "SLOTS": slots}
     operands = {"x": product, "skip": call.inputs["skip"], "gamma": call.inputs.get("skip_gamma")}
+    operands |= {"copy": call.copy, "y_scale": call.scale_for(call.copy)}
     return _by_rows(call, "statistics.add_skip", {**operands, **statistics, "PARTS": parts})
 
 

@@ -1,0 +1,103 @@
+"""FP8 calibration, on the CPU: each GEMM input's range, then which GEMMs must stay in FP16 to meet the budget."""
+
+import bisect
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from pipeline.passes import cpu, lowering
+from pipeline.passes.lowering import quantisation
+from pipeline.passes.model import Model
+from pipeline.plugins import ops
+from pipeline.plugins.dtypes import FLOAT32
+from pipeline.plugins.errors import BertfuseError
+
+Arrays = Mapping[str, np.ndarray]
+Show = Callable[[str, int, int], None]
+_RANKING_TOKENS = 768  # each GEMM is tried alone on about so many
+
+
+def measure_peaks(model: Model, examples: Sequence[Arrays], show: Show = lambda *_: None) -> dict[str, float]:
+    """The largest magnitude in the input of each GEMM that can be quantised, in a restructured model."""
+    graph = (model := model.copy()).graph
+    outputs = []
+    for node in quantisation.candidates(graph):
+        (sizes,) = graph.layer(op="Abs", inputs=[node.inputs[0]], outputs=["sizes"])
+        outputs.append(gs.Variable(f"peak of {node.name}", FLOAT32))
+        graph.layer(op="ReduceMax", attrs={"keepdims": 0}, inputs=[sizes], outputs=outputs[-1:])
+    if not outputs:
+        raise BertfuseError("no GEMM of this model can run in FP8: build it with --fp16")
+    graph.outputs = outputs
+    session, peaks = cpu.open_checked(model), np.zeros(len(outputs))
+    for done, example in enumerate(examples):
+        show("Calibrating", done, len(examples))
+        peaks = np.maximum(peaks, list(cpu.run_checked(session, example).values()))
+    if not np.isfinite(peaks).all():
+        raise BertfuseError("the model gives NaN or infinity on the calibration examples")
+    return {tensor.name.removeprefix("peak of "): float(peak) for tensor, peak in zip(outputs, peaks, strict=True)}
+
+
+def work_of(model: Model) -> dict[str, int]:
+    """Each quantisable GEMM's multiplications for a token."""
+    return {node.name: math.prod(ops.operands(node)["kernel"].shape) for node in quantisation.candidates(model.graph)}
+
+
+class Guard:
+    """Measures 1 - cosine to the float model on held-back examples: for each example and output, then the mean."""
+
+    def __init__(self, model: Model, peaks: Mapping[str, float], examples: Sequence[Arrays]) -> None:
+        self._model, self._peaks, self._examples = model, peaks, examples
+        self._wanted = self._run([], len(examples))
+
+    def _run(self, quantised: Sequence[str], count: int) -> list[np.ndarray]:
+        model = self._model.copy()
+        quantisation.quantise(model.graph, {name: self._peaks[name] for name in quantised})
+        session = cpu.open_checked(lowering.as_reference(model))
+        results = (cpu.run_checked(session, example) for example in self._examples[:count])
+        return [values.astype(np.float64).ravel() for result in results for values in result.values()]
+
+    def loss(self, quantised: Sequence[str], count: int | None = None) -> float:
+        found = self._run(quantised, count or len(self._examples))
+        return float(np.mean([_loss(*pair) for pair in zip(found, self._wanted, strict=False)]))
+
+    def ranking(self, show: Show) -> list[str]:
+        """The GEMMs, those that do the most harm for their share of the work first."""
+        tokens = np.cumsum([max(array.size for array in example.values()) for example in self._examples])
+        count, work, harm = int(np.searchsorted(tokens, _RANKING_TOKENS)) + 1, work_of(self._model), {}
+        for done, name in enumerate(self._peaks):
+            show("Ranking GEMMs by sensitivity", done, len(self._peaks))
+            harm[name] = self.loss([name], count) / work[name]
+        return sorted(harm, key=lambda name: -harm[name])
+
+    def choose(self, budget: float, show: Show) -> tuple[list[str], float]:
+        """The GEMMs to keep in FP16, and the loss that remains."""
+        if (loss := self.loss(list(self._peaks))) <= budget:
+            return [], loss
+        ranking = self.ranking(show)
+
+        @functools.cache
+        def loss_without(count: int) -> float:
+            return self.loss(ranking[count:])
+
+        count = bisect.bisect_left(range(len(ranking)), True, 1, key=lambda count: loss_without(count) <= budget)
+        if count == len(ranking):
+            raise BertfuseError(
+                f"FP8 cannot meet --accuracy-budget {budget:g}: 1 - cosine is {loss:.2g} with every GEMM in FP8, and "
+                f"{loss_without(count - 1):.2g} with only one. Raise the budget, or build with --fp16"
+            )
+        return ranking[:count], loss_without(count)
+
+
+def _loss(found: np.ndarray, wanted: np.ndarray) -> float:
+    """A lone logit has no direction, so it is set beside a constant 1."""
+    if wanted.size == 1:
+        found, wanted = np.append(found, 1), np.append(wanted, 1)
+    lengths = np.linalg.norm(found) * np.linalg.norm(wanted)
+    return (
+        min(1 - float(found @ wanted / lengths), 1)
+        if np.isfinite(lengths) and lengths
+        else float(found.any() or wanted.any())
+    )

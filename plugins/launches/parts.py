@@ -1,0 +1,39 @@
+"""What a tensor between two plugins holds. To TensorRT it is one array of 16-bit or 32-bit floats."""
+
+from dataclasses import dataclass, replace
+
+import onnx_graphsurgeon as gs
+
+from pipeline.plugins import ops
+from pipeline.plugins.dtypes import FLOAT8, FLOAT32
+from pipeline.plugins.launches.tiles import MOST_SLOTS
+from pipeline.plugins.plan import Buffer
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Each part is dense, and they follow one another in this order."""
+
+    whole: Buffer
+    values: Buffer
+    statistics: Buffer | None = None  # of a deferred LayerNorm's sum: see kernels/statistics.py
+    copy: Buffer | None = None  # in FP8, of values that are a residual too
+
+
+def parts_of(tensor: gs.Tensor, plain: Buffer) -> Parts:
+    """`plain` is the tensor as the graph describes it."""
+    maker = tensor.inputs[0] if tensor.inputs and ops.is_plugin(tensor.inputs[0]) else None
+    if maker is None:
+        return Parts(plain, plain)
+    is_sum, in_fp8 = ops.is_plugin(maker, ops.FCSkip), "y_scale" in ops.operands(maker)
+    if not is_sum and not in_fp8:
+        return Parts(plain, plain)
+    is_residual = is_sum or ops.is_plugin(maker, ops.EmbLayerNorm)
+    parts = [plain if is_residual else replace(plain, dtype=FLOAT8)]
+    if is_sum:
+        parts.append(replace(plain, dtype=FLOAT32, shape=(plain.rows, 2 * MOST_SLOTS), offset=parts[-1].end))
+    if in_fp8 and is_residual:
+        parts.append(replace(plain, dtype=FLOAT8, offset=parts[-1].end))
+    width = sum(part.width * part.dtype.itemsize for part in parts) // plain.dtype.itemsize
+    whole = replace(plain, shape=(*plain.shape[:-1], width))
+    return Parts(whole, parts[0], parts[1] if is_sum else None, parts[-1] if in_fp8 and is_residual else None)
