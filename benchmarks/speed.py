@@ -11,6 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 from transformers import BertModel
 
@@ -24,13 +25,13 @@ CASES = [
 _LENGTHS = Path(__file__).with_name("squad-lengths.txt")
 
 
-def feeds_of(case: str) -> dict[str, torch.Tensor]:
+def feeds_of(case: str, device: str = "cuda") -> dict[str, torch.Tensor]:
     batch, sequence = map(int, case.split("-")[1].split("x"))
     squad = [int(n) for line in _LENGTHS.read_text().splitlines() if not line.startswith("#") for n in line.split()]
     lengths = torch.tensor(squad[:batch] if case.endswith("-squad") else [sequence] * batch)
     ids = torch.randint(1000, 30000, (batch, sequence), generator=torch.Generator().manual_seed(0))
     feeds = {"input_ids": ids, "attention_mask": torch.arange(sequence) < lengths[:, None], "token_type_ids": ids * 0}
-    return {name: tensor.long().cuda() for name, tensor in feeds.items()}
+    return {name: tensor.long().to(device) for name, tensor in feeds.items()}
 
 
 def prepare(size: str, work: Path, precision: str) -> tuple[Path, Path]:
@@ -41,6 +42,10 @@ def prepare(size: str, work: Path, precision: str) -> tuple[Path, Path]:
         subprocess.run([sys.executable, "-m", "pipeline", "export", folder, "-o", export], check=True)
     if not engine.exists():
         options = [f"--{precision}", "-b", "256", "-o", engine]
+        if precision == "fp8":
+            examples = {name: tensor.numpy() for name, tensor in feeds_of(f"{size}-8x64", "cpu").items()}
+            np.savez(folder / "examples.npz", **examples)
+            options += ["--calib", folder / "examples.npz", "--accuracy-budget", "1"]
         subprocess.run([sys.executable, "-m", "pipeline", "build", export, *options], check=True)
     return export, engine
 
@@ -49,7 +54,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=CASES)
     parser.add_argument("--torch-compile", action="store_true", help="also time torch.compile, which is slow to start")
-    parser.add_argument("--precision", choices=("fp16", "bf16"), default="fp16")
+    parser.add_argument("--precision", choices=("fp16", "bf16", "fp8"), default="fp16")
     parser.add_argument("--work", type=Path, default=Path("artifacts/benchmarks"))
     parser.add_argument("--json", type=Path)
     arguments = parser.parse_args()
@@ -57,7 +62,7 @@ def main() -> None:
     results = {}
     for size in dict.fromkeys(case.split("-")[0] for case in arguments.cases):
         export, engine = prepare(size, arguments.work, arguments.precision)
-        dtype = torch.float16 if arguments.precision == "fp16" else torch.bfloat16
+        dtype = torch.bfloat16 if arguments.precision == "bf16" else torch.float16
         model = BertModel.from_pretrained(export.parent).to("cuda", dtype)
         with pipeline.Session(engine) as session:
             for case in (case for case in arguments.cases if case.split("-")[0] == size):
@@ -65,6 +70,7 @@ def main() -> None:
                 given = model, feeds["input_ids"], feeds["attention_mask"]
                 times = {"library": yardstick.library(*given)}
                 times["bertfuse"] = yardstick.milliseconds(lambda: session.run(feeds))  # noqa: B023
+                times |= {"library in FP8": yardstick.library(*given, fp8=True)} if arguments.precision == "fp8" else {}
                 times |= {"torch.compile": yardstick.compiled(*given)} if arguments.torch_compile else {}
                 times |= {name: time_it(export, feeds) for name, time_it in rivals.installed().items()}
                 results[case] = times

@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 _WINDOW_MS = 100  # long enough for the GPU to reach its power limit
 _WINDOWS = 5
+_FP8 = torch.float8_e4m3fn
 
 
 def milliseconds(work: Callable[[], object]) -> float:
@@ -46,34 +47,77 @@ def _replayed(work: Callable[[], object]) -> float:
 
 @triton.jit
 def _residual_norm(
-    x: tl.tensor, skip: tl.tensor, gamma: tl.tensor, beta: tl.tensor, y: tl.tensor, N: tl.constexpr, BLOCK: tl.constexpr
+    x: tl.tensor,
+    skip: tl.tensor,
+    gamma: tl.tensor,
+    beta: tl.tensor,
+    y: tl.tensor,
+    copy: tl.tensor,
+    N: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     lane = tl.arange(0, BLOCK)
     used, offsets = lane < N, tl.program_id(0) * N + lane
     z = tl.load(x + offsets, used, 0.0).to(tl.float32) + tl.load(skip + offsets, used, 0.0).to(tl.float32)
     z = tl.where(used, z - tl.sum(z) / N, 0.0)
     z *= tl.rsqrt(tl.sum(z * z) / N + 1e-12)
-    tl.store(y + offsets, z * tl.load(gamma + lane, used) + tl.load(beta + lane, used), used)
+    z = z * tl.load(gamma + lane, used) + tl.load(beta + lane, used)
+    tl.store(y + offsets, z, used)
+    if copy is not None:
+        tl.store(copy + offsets, z, used)
 
 
-def _block_output(block: torch.nn.Module, x: torch.Tensor, skip: torch.Tensor) -> torch.Tensor:
-    y, (rows, width), norm = torch.empty_like(skip), skip.shape, block.LayerNorm
+def _normalised(
+    x: torch.Tensor, skip: torch.Tensor, norm: torch.nn.Module, fp8: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The result as the residual, and as the next GEMM's input."""
+    y, (rows, width) = torch.empty_like(skip), skip.shape
+    copy = torch.empty_like(skip, dtype=_FP8) if fp8 else None
     sizes = width, triton.next_power_of_2(width)
-    _residual_norm[(rows,)](block.dense(x), skip, norm.weight, norm.bias, y, *sizes, num_warps=1 if rows >= 512 else 4)
+    _residual_norm[(rows,)](x, skip, norm.weight, norm.bias, y, copy, *sizes, num_warps=1 if rows >= 512 else 4)
+    return y, y if copy is None else copy
+
+
+@triton.jit
+def _to_fp8(x: tl.tensor, y: tl.tensor, count: tl.tensor, GELU: tl.constexpr) -> None:
+    offsets = tl.program_id(0) * 2048 + tl.arange(0, 2048)
+    z = tl.load(x + offsets, offsets < count).to(tl.float32)
+    if GELU:
+        z *= tl.sigmoid(z * (1.5957691 + 0.0713548 * z * z))
+    tl.store(y + offsets, z, offsets < count)
+
+
+def _quantised(x: torch.Tensor, gelu: bool = False) -> torch.Tensor:
+    y = torch.empty_like(x, dtype=_FP8)
+    _to_fp8[(triton.cdiv(x.numel(), 2048),)](x, y, x.numel(), gelu)
     return y
 
 
 @torch.no_grad()
-def library(model: torch.nn.Module, ids: torch.Tensor, mask: torch.Tensor) -> float:
-    """No padding, one QKV product, GELU in cuBLASLt's epilogue, and the fastest attention that applies."""
+def library(model: torch.nn.Module, ids: torch.Tensor, mask: torch.Tensor, fp8: bool = False) -> float:
+    """No padding, one QKV product, GELU in cuBLASLt's epilogue, and the fastest attention that applies.
+
+    In FP8, LayerNorm and GELU write the next GEMM's input, and all scales are 1: only the time means anything.
+    """
     (batch, sequence), heads, lengths = mask.shape, model.config.num_attention_heads, mask.sum(1)
     tokens, full = model.embeddings(input_ids=ids)[mask.bool()], bool(mask.all())
     bounds, longest = functional.pad(lengths.cumsum(0), (1, 0)).int(), int(lengths.max())
     size = tokens.shape[1] // heads
-    projections = [
-        [torch.cat([getattr(part, role) for part in (a.query, a.key, a.value)]) for role in ("weight", "bias")]
-        for a in (layer.attention.self for layer in model.encoder.layer)
-    ]
+    layers, one = [], torch.ones((), device="cuda")
+    for layer in model.encoder.layer:
+        parts = layer.attention.self.query, layer.attention.self.key, layer.attention.self.value
+        linears = [[torch.cat([part.weight for part in parts]), torch.cat([part.bias for part in parts])]]
+        linears += [
+            [block.dense.weight, block.dense.bias]
+            for block in (layer.attention.output, layer.intermediate, layer.output)
+        ]
+        layers.append([(weight.to(_FP8) if fp8 else weight, bias) for weight, bias in linears])
+    first_input = tokens.to(_FP8) if fp8 else tokens
+
+    def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+        if fp8:
+            return torch._scaled_mm(x, weight.T, one, one, bias, out_dtype=bias.dtype, use_fast_accum=True)
+        return functional.linear(x, weight, bias)
 
     def attention(qkv: torch.Tensor) -> torch.Tensor:
         if full:
@@ -84,11 +128,15 @@ def library(model: torch.nn.Module, ids: torch.Tensor, mask: torch.Tensor) -> fl
         return mixed[0].reshape(tokens.shape)
 
     def forward() -> None:
-        x = tokens
-        for layer, projection in zip(model.encoder.layer, projections, strict=True):
-            x = _block_output(layer.attention.output, attention(functional.linear(x, *projection)), x)
-            up = layer.intermediate.dense
-            x = _block_output(layer.output, torch._addmm_activation(up.bias, x, up.weight.T, use_gelu=True), x)
+        skip, x = tokens, first_input
+        for layer, (qkv, out, up, down) in zip(model.encoder.layer, layers, strict=True):
+            context = attention(linear(x, *qkv))
+            mixed = linear(_quantised(context) if fp8 else context, *out)
+            skip, x = _normalised(mixed, skip, layer.attention.output.LayerNorm, fp8)
+            wide = (
+                _quantised(linear(x, *up), True) if fp8 else torch._addmm_activation(up[1], x, up[0].T, use_gelu=True)
+            )
+            skip, x = _normalised(linear(wide, *down), skip, layer.output.LayerNorm, fp8)
 
     times = []
     for backend in [SDPBackend.FLASH_ATTENTION, *[SDPBackend.CUDNN_ATTENTION] * (full and size % 8 == 0)]:

@@ -74,7 +74,8 @@ class Model:
     def expanded(self, chosen: Callable[[gs.Node], bool] = lambda node: True) -> "Model":
         """A copy in which the chosen plugin nodes are replaced by their reference bodies."""
         skeleton, weights = self.to_proto(chosen)
-        return Model.from_proto(onnx.inliner.inline_local_functions(skeleton), weights)
+        inlined = onnx.inliner.inline_local_functions(skeleton)
+        return Model.from_proto(onnx.shape_inference.infer_shapes(inlined) if skeleton.functions else inlined, weights)
 
     def copy(self) -> "Model":
         """A graph to edit freely. The weights' memory is shared."""

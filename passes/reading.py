@@ -4,7 +4,8 @@ import functools
 import math
 import mmap
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -45,7 +46,7 @@ def _split(file: memoryview) -> tuple[onnx.ModelProto, list[tuple[onnx.TensorPro
             else:
                 kept.append(field)
         model.graph.MergeFromString(b"".join(kept))
-    if not model.graph.output or not model.opset_import:
+    if not model.HasField("graph") or not model.opset_import:
         raise ValueError("it holds no graph")
     return model, heavy
 
@@ -103,6 +104,8 @@ def _check_plugins(model: Model, path: Path) -> None:
 
 
 def _check_order(skeleton: onnx.ModelProto) -> None:
+    if not skeleton.graph.output:
+        raise ValueError("its graph has no output")
     if len(skeleton.graph.node) > MAX_NODES:
         raise ValueError(f"it has more than {MAX_NODES} nodes, which is the limit")
     graph = skeleton.graph
@@ -113,11 +116,26 @@ def _check_order(skeleton: onnx.ModelProto) -> None:
         raise ValueError(f"nothing produces the tensor '{missing[0]}'")
 
 
-def read_model(path: Path) -> Model:
-    """The model, with foreign functions inlined and an old opset raised to the one that our ops need."""
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     if not path.is_file():
         raise BertfuseError(f"{path} is a folder, not an ONNX file" if path.is_dir() else f"{path} does not exist")
     try:
+        yield
+    except (ValueError, KeyError, RuntimeError, DecodeError, onnx.checker.ValidationError) as error:
+        raise BertfuseError(f"{path} is not a usable ONNX model: {error}") from error
+
+
+def read_initializers(path: Path) -> Weights:
+    """All of them by name, whether or not a node reads them."""
+    with _reading(path):
+        skeleton, weights = _parse(path)
+        return weights | {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in skeleton.graph.initializer}
+
+
+def read_model(path: Path) -> Model:
+    """The model, with foreign functions inlined and an old opset raised to the one that our ops need."""
+    with _reading(path):
         skeleton, weights = _parse(path)
         _check_order(skeleton)
         foreign = [(function.domain, function.name) for function in skeleton.functions if function.domain != ops.DOMAIN]
@@ -130,7 +148,5 @@ def read_model(path: Path) -> Model:
             skeleton = onnx.version_converter.convert_version(skeleton, ops.OLDEST_OPSET)
             onnx.helper.set_model_props(skeleton, metadata)
         model = Model.from_proto(skeleton, weights)
-    except (ValueError, KeyError, RuntimeError, DecodeError, onnx.checker.ValidationError) as error:
-        raise BertfuseError(f"{path} is not a usable ONNX model: {error}") from error
     _check_plugins(model, path)
     return model

@@ -5,6 +5,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from pipeline import __version__, backends, files, fp8, manifest, tokenizer, tuning
@@ -55,6 +56,16 @@ def _profiles(model: Model, settings: Settings) -> list[tuple[int, int]]:
     return list(itertools.product(batches, lengths))
 
 
+def _plugin_config(settings: Settings) -> lowering.PluginConfig:
+    enabled = {
+        ops.EmbLayerNorm.name: settings.embedding_plugin,
+        ops.QKVToContext.name: settings.attention_plugin,
+        ops.SkipLayerNorm.name: settings.skip_layer_norm_plugin,
+        ops.FC.name: settings.gemm_plugin,
+    }
+    return lowering.PluginConfig(frozenset(op for op, on in enabled.items() if not on), settings.remove_input_padding)
+
+
 def _cost_notes(lowered: lowering.Lowered, backend: str) -> list[str]:
     standard = Counter(node.op for node in lowered.model.graph.nodes if not ops.is_plugin(node))
     if not standard or backend == backends.RTX:
@@ -91,14 +102,19 @@ def build_into(folder: Path, fused: Model, reference: Path | None, settings: Set
         raise BertfuseError(f"TensorRT builds for this machine's {here}, not for {target.name}: add --backend direct")
     if settings.precision == "fp8" and (backend == backends.RTX or not target.has_fp8):
         raise BertfuseError(f"FP8 needs plugins on sm_89 (Ada) or newer, not {backend} on {target.name}: use --fp16")
+    if settings.embed_plugins and backend != backends.TENSORRT:
+        raise BertfuseError(
+            f"--embed-plugins puts the library in a plan of the tensorrt backend, but this is {backend}"
+        )
+    plugin_config = _plugin_config(settings)
 
     with progress_bar() as show:
         if backend == backends.RTX:
             lowered = lowering.lower_to_standard(fused, dtype)
         else:
             (folder / library.NAME).write_bytes(library.build_library())
-            peaks = fp8.choose_gemms(fused, settings, show) if settings.precision == "fp8" else None
-            lowered = lowering.lower(fused, dtype, peaks)
+            peaks = fp8.choose_gemms(fused, plugin_config, settings, show) if settings.precision == "fp8" else None
+            lowered = lowering.lower(fused, dtype, peaks, plugin_config)
             progress = functools.partial(show, "Compiling kernels")
             timings = tuning.TimingCache(
                 Path(settings.timing_cache_file) if settings.timing_cache_file else None, settings.tune
@@ -112,10 +128,11 @@ def build_into(folder: Path, fused: Model, reference: Path | None, settings: Set
         model.metadata.pop(SOURCE, None)
         tokenizer.move_to_folder(model.metadata, folder / manifest.TOKENIZER)
         files.save_model(model, folder / manifest.LOWERED)
-        signature = Signature.of((fused if backend == backends.RTX else model).graph)
+        engine = Signature.of(model.graph)
+        signature = replace(Signature.of(fused.graph), unpadded=engine.unpadded, ignores_padding=engine.ignores_padding)
         plugins = 0 if backend == backends.RTX else direct.rehearse(model, host.Library(folder / library.NAME))
         if backend != backends.DIRECT:
-            version = tensorrt.build(backend, folder, plugins, signature, profiles, show)
+            version = tensorrt.build(backend, folder, plugins, signature, profiles, settings, show)
     for note in _cost_notes(lowered, backend):
         say(f"This will cost speed: {note}.")
 
@@ -125,6 +142,7 @@ def build_into(folder: Path, fused: Model, reference: Path | None, settings: Set
         plugin_version=ops.PLUGIN_VERSION,
         backend=backend,
         tensorrt_version=version,
+        embeds_plugins=settings.embed_plugins,
         arch=target.name,
         precision=settings.precision,
         profiles=profiles,

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from pipeline import __version__
+from pipeline import __version__, console
 from pipeline.console import printable, say
 from pipeline.plugins.errors import BertfuseError
 from pipeline.settings import DECLARATIONS, DEFAULT_MODEL, ENGINE, EXPORTED, FUSED, Settings, resolve
@@ -21,7 +21,9 @@ Output = Annotated[Path, typer.Option("--output", "-o", help="Where to write.")]
 
 
 def _option(name: str, kind: Any, default: Any, text: str, *flags: str) -> inspect.Parameter:
-    annotation = Annotated[kind, typer.Option("--" + name.replace("_", "-"), *flags, help=text, show_default=False)]
+    flag = name.replace("_", "-")
+    switch = f"--{flag}/--no-{flag}" if kind == bool | None else f"--{flag}"
+    annotation = Annotated[kind, typer.Option(switch, *flags, help=text, show_default=False)]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
@@ -38,10 +40,10 @@ def _options(stages: tuple[str, ...]) -> Iterator[inspect.Parameter]:
             continue
         text = setting.help + (f" One of: {', '.join(setting.choices)}." if setting.choices else "")
         kind = list[int] if setting.kind is list else setting.kind
-        yield _option(name, kind | None, None, text, *filter(None, [setting.short]))
+        yield _option(name, kind | None, None, text, *setting.aliases)
     if stages:
         yield _option("config", str | None, None, "A TOML file or the name of a preset. Flags win over it.")
-    yield _option("verbose", bool, False, "Show the traceback of an error.")
+    yield _option("verbose", bool, False, "Show the traceback of an error, and TensorRT's log.")
 
 
 def _settings(arguments: dict[str, Any]) -> Settings:
@@ -60,6 +62,7 @@ def command(name: str, *stages: str) -> Callable[[Callable[..., None]], None]:
 
     def register(function: Callable[..., None]) -> None:
         def run(verbose: bool, **arguments: Any) -> None:
+            console.verbose = verbose
             try:
                 settings = {"settings": _settings(arguments)} if stages else {}
                 function(**arguments, **settings)
@@ -82,7 +85,7 @@ def command(name: str, *stages: str) -> Callable[[Callable[..., None]], None]:
 @command("export", "export")
 def _export(
     settings: Settings,
-    model: Annotated[str, typer.Argument(help="A Hub name or a local folder.")] = DEFAULT_MODEL,
+    model: Annotated[str, typer.Argument(help="A Hub name, a local folder or a demoBERT checkpoint.")] = DEFAULT_MODEL,
     output: Output = EXPORTED,
 ) -> None:
     """Export a HuggingFace model to ONNX, and check it against PyTorch."""
@@ -178,6 +181,14 @@ def _bench(
     print(json.dumps(results, indent=1) if as_json else printable(bench_report.as_text(results)))
     if plot:
         bench_report.draw(results, plot)
+
+
+@command("doctor")
+def _doctor() -> None:
+    """Report the GPU, driver, compiler, Triton and TensorRT, and which backends will work."""
+    from pipeline import doctor
+
+    print(printable("\n".join(doctor.report())))
 
 
 def _show_version(wanted: bool) -> None:

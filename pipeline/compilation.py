@@ -1,6 +1,7 @@
 """All four stages in one call."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ def compile_with(model: str, output: Path, settings: Settings) -> Path:
         library.find_compiler()  # before the export, which takes a while
     source = Path(model)
     with engine_folder(output, source) as folder:
-        if source.suffix != ".onnx" and not source.is_file():
+        if source.suffix != ".onnx" or settings.config_dir:
             from pipeline.export import write_export
 
             write_export(model, source := folder / EXPORTED.name, settings)
@@ -41,7 +42,7 @@ def compile(
     model: str | os.PathLike[str] = DEFAULT_MODEL,
     output: str | os.PathLike[str] = ENGINE,
     *,
-    config: str | Path | None = None,
+    config: str | Path | Mapping[str, Any] | None = None,
     **settings: Any,
 ) -> Path:
     """Exports, fuses, builds and validates. `model` is a Hub name, a model folder or an ONNX file.

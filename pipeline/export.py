@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from pipeline import files, huggingface, tokenizer
+from pipeline import checkpoints, files, huggingface, tokenizer
 from pipeline.console import say
 from pipeline.passes.model import Model
 from pipeline.passes.reading import read_model
@@ -84,7 +84,9 @@ def _check(model: Model, loaded: huggingface.Loaded) -> float:
 
 def write_export(name: str, output: Path, settings: Settings) -> None:
     with _quietly(), tempfile.TemporaryDirectory() as folder:
-        loaded = huggingface.load(name, settings.task)
+        if checkpoint := checkpoints.find(name, settings):
+            checkpoints.convert(checkpoint, Path(folder) / "converted", settings)
+        loaded = huggingface.load(f"{folder}/converted" if checkpoint else name, settings.task)
         say(f"Exporting {name} for {loaded.task}{'' if loaded.tokenizer else ' (it has no tokenizer)'}...")
         model = _trace(loaded.module, Path(folder))
         say(f"The export agrees with PyTorch within {_check(model, loaded):.1g}.")
@@ -95,6 +97,6 @@ def write_export(name: str, output: Path, settings: Settings) -> None:
 
 
 def export(name: str, output: Path, settings: Settings) -> None:
-    files.require_onnx_target(output)
+    files.require_onnx_target(output, checkpoints.find(name, settings))
     write_export(name, output, settings)
     say(f"Wrote {output}.")

@@ -37,7 +37,7 @@ class Calibration:
 def _digest(fused: Model) -> str:
     digest = hashlib.sha256(repr([(node.op, sorted(node.attrs.items())) for node in fused.graph.nodes]).encode())
     for tensor in sorted(constants(fused.graph), key=lambda tensor: tensor.name):
-        digest.update(np.ascontiguousarray(tensor.values))
+        digest.update(np.ascontiguousarray(tensor.values).data)
     return digest.hexdigest()
 
 
@@ -99,11 +99,13 @@ def _read_cache(path: Path, fused: Model) -> Calibration:
     return cached
 
 
-def choose_gemms(fused: Model, settings: Settings, show: calibration.Show) -> dict[str, float]:
+def choose_gemms(
+    fused: Model, plugins: lowering.PluginConfig, settings: Settings, show: calibration.Show
+) -> dict[str, float]:
     """The GEMMs to quantise, with their inputs' peaks. New examples replace the cache of the same model."""
     cache = Path(settings.calib_path) if settings.calib_path else None
     result = _read_cache(cache, fused) if cache and cache.exists() else None
-    model = lowering.restructure(fused).model
+    model = lowering.restructure(fused, plugins).model
     if settings.calib:
         result = _calibrate(fused, model, settings, show)
         if cache:

@@ -107,8 +107,6 @@ def _load_sentence_model(name: str) -> torch.nn.Module:
 
 
 def load(name: str, task: str) -> Loaded:
-    if Path(name).is_file():
-        raise BertfuseError(f"{name} is a file: `export` takes a Hub name or a model's folder, and `fuse` an ONNX file")
     config = _attempt(name, "config", lambda: transformers.AutoConfig.from_pretrained(name, trust_remote_code=False))
     decodes = getattr(config, "is_decoder", False) or getattr(config, "is_encoder_decoder", False)
     if decodes or config.model_type not in MODEL_FOR_MASKED_LM_MAPPING_NAMES:

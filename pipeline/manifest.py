@@ -28,6 +28,7 @@ class Manifest:
     plugin_version: str
     backend: str
     tensorrt_version: str | None
+    embeds_plugins: bool
     arch: str
     precision: str
     profiles: Sequence[Sequence[int]]  # the largest batch and sequence of each

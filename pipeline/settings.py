@@ -23,7 +23,7 @@ class Declaration:
     kind: type  # bool, str, int (positive), float (a share of 1), or list (of positive integers)
     help: str
     choices: tuple[str, ...] = ()
-    short: str | None = None
+    aliases: tuple[str, ...] = ()
     flag_per_choice: bool = False
 
 
@@ -44,6 +44,12 @@ TASKS = (
 @dataclass(frozen=True)
 class Settings:
     task: str = _setting("auto", "export", str, "What the model computes. auto reads its config.", TASKS)
+    config_dir: str = _setting(
+        "", "export", str, "A checkpoint's folder with bert_config.json. Default: its own.", aliases=("-c",)
+    )
+    vocab_file: str = _setting(
+        "", "export", str, "A checkpoint's vocabulary. Default: vocab.txt beside its config.", aliases=("-v",)
+    )
     strict: bool = _setting(False, "fuse", bool, "Fail if a Softmax or LayerNorm is left unfused.")
     precision: str = _setting(
         "fp16",
@@ -54,14 +60,14 @@ class Settings:
         flag_per_choice=True,
     )
     batch_size: tuple[int, ...] = _setting(
-        (), "build", list, f"The largest batch of a profile; repeatable. Default: {DEFAULT_BATCH}.", short="-b"
+        (), "build", list, f"The largest batch of a profile; repeatable. Default: {DEFAULT_BATCH}.", aliases=("-b",)
     )
     sequence_length: tuple[int, ...] = _setting(
         (),
         "build",
         list,
         f"The longest sequence of a profile; repeatable. Default: the model's limit, at most {DEFAULT_SEQUENCE}.",
-        short="-s",
+        aliases=("-s",),
     )
     backend: str = _setting(
         "auto",
@@ -71,14 +77,29 @@ class Settings:
         ("auto", "tensorrt", "tensorrt-rtx", "direct"),
     )
     arch: str = _setting("auto", "build", str, "The GPU to compile for, such as sm_90. auto takes this machine's.")
+    embedding_plugin: bool = _setting(True, "build", bool, "Run EmbLayerNorm as a plugin, not as standard nodes.")
+    attention_plugin: bool = _setting(True, "build", bool, "Run QKVToContext as a plugin, not as standard nodes.")
+    skip_layer_norm_plugin: bool = _setting(
+        True, "build", bool, "Run SkipLayerNorm as a plugin, not as standard nodes."
+    )
+    gemm_plugin: bool = _setting(True, "build", bool, "Run FC as a plugin, not as standard nodes.")
+    remove_input_padding: bool = _setting(True, "build", bool, "Compute only real tokens.")
+    workspace_size: int | None = _setting(None, "build", int, "TensorRT's limit on workspace, in MiB.", aliases=("-w",))
+    embed_plugins: bool = _setting(False, "build", bool, "Put the plugin library inside the TensorRT plan.")
     tune: bool = _setting(
         False, "build", bool, "Time GEMM tiles on this GPU, and keep the winners in the timing cache."
     )
     calib: str = _setting(
-        "", "build", str, "Examples for --fp8: text, CSV, JSON Lines, SQuAD JSON or an .npz of inputs."
+        "",
+        "build",
+        str,
+        "Examples for --fp8: text, CSV, JSON Lines, SQuAD JSON or an .npz of inputs.",
+        aliases=("--squad-json", "-j"),
     )
-    calib_num: int = _setting(128, "build", int, "How many of them to use. Default: 128.")
-    calib_path: str = _setting("", "build", str, "The calibration cache: written with --calib, read without.")
+    calib_num: int = _setting(128, "build", int, "How many of them to use. Default: 128.", aliases=("-n",))
+    calib_path: str = _setting(
+        "", "build", str, "The calibration cache: written with --calib, read without.", aliases=("-p",)
+    )
     accuracy_budget: float = _setting(
         0.005,
         "build",
@@ -135,7 +156,9 @@ def _read(config: str | Path) -> dict[str, Any]:
         raise BertfuseError(f"{path} (TOML, UTF-8): {error}") from error
 
 
-def resolve(config: str | Path | None, given: Mapping[str, Any]) -> Settings:
+def resolve(config: str | Path | Mapping[str, Any] | None, given: Mapping[str, Any]) -> Settings:
     """What was given wins over the config, and that over the defaults."""
     chosen = {name: _checked(name, value) for name, value in given.items() if value is not None}
+    if isinstance(config, Mapping):
+        return resolve(None, {**config, **chosen})
     return Settings(**{**(_read(config) if config else {}), **chosen})

@@ -170,7 +170,21 @@ def test_damaged_cache_entry_is_compiled_again(tmp_path, monkeypatch):
 
 @needs_rtx
 def test_tensorrt_rtx_builds_an_engine_with_two_profiles(bert_onnx, tmp_path):
-    options = ["--backend", "tensorrt-rtx", "--fp16", "-b", "1", "-b", "4", "-s", "64", "-o", tmp_path / "engine"]
+    options = [
+        "--backend",
+        "tensorrt-rtx",
+        "--fp16",
+        "-b",
+        "1",
+        "-b",
+        "4",
+        "-s",
+        "64",
+        "-w",
+        "512",
+        "-o",
+        tmp_path / "engine",
+    ]
     subprocess.run([sys.executable, "-m", "pipeline", "build", bert_onnx, *options], check=True)
     manifest = Manifest.load(tmp_path / "engine")
     assert manifest.profiles == [[1, 64], [4, 64]]
@@ -193,7 +207,7 @@ def test_parser_and_builder_errors_are_passed_on(body, said, tmp_path):
     onnx.save(onnx.parser.parse_model(text), tmp_path / "lowered.onnx")
     signature = Signature.of(read_model(tmp_path / "lowered.onnx").graph)
     with pytest.raises(BertfuseError, match=said):
-        tensorrt.build("tensorrt-rtx", tmp_path, 0, signature, [(2, 8)], lambda *_: None)
+        tensorrt.build("tensorrt-rtx", tmp_path, 0, signature, [(2, 8)], Settings(), lambda *_: None)
 
 
 def test_timing_cache_chooses_tiles_without_a_gpu(tmp_path):

@@ -9,6 +9,7 @@ import pytest
 
 import pipeline
 from pipeline import BertfuseError
+from pipeline.backends import tensorrt
 from pipeline.manifest import Manifest
 from pipeline.settings import PRESETS, Settings, resolve
 
@@ -58,6 +59,7 @@ def test_fuse_imports_neither_torch_nor_a_gpu_library(bert_onnx, tmp_path):
         (["build", "MODEL", "--fp16", "--bf16"], {}, "choose one of --fp16 and --bf16"),
         (["build", "MODEL", "--backend", "tensort"], {}, "did you mean 'tensorrt'?"),
         (["build", "MODEL", "-b", "0"], {}, "positive whole numbers"),
+        (["build", "MODEL", "--embed-plugins", "--backend", "direct"], {}, "plan of the tensorrt backend"),
         (["validate"], {}, "does not exist"),
     ],
 )
@@ -68,6 +70,52 @@ def test_mistake_gets_one_line_and_leaves_nothing(bert_onnx, tmp_path, arguments
     assert said in done.stderr.splitlines()[-1]
     assert "Traceback" not in done.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_doctor_names_each_gap_and_its_remedy(tmp_path):
+    done = bertfuse(tmp_path, "doctor", CXX="no-such-compiler")
+    assert done.returncode == 0
+    assert all(f"{name}:" in done.stdout for name in ("GPU", "Driver", "C++ compiler", "Triton", "TensorRT"))
+    assert "apt-get install g++" in done.stdout
+    assert "direct        will not work without: C++ compiler" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("version", "driver", "said"),
+    [
+        ("8.6.1", (13, 0), "8.6.1 is older than 10.7"),
+        ("11.1.0", (12, 8), "only CUDA 12.8"),
+        ("10.16.0.72", (13, 0), "None"),
+    ],
+)
+def test_old_tensorrt_and_cuda_mismatch_get_a_sentence(version, driver, said):
+    assert said in str(tensorrt.mismatch("tensorrt", version, 13, driver))
+
+
+def test_demoberts_flags_and_a_mistyped_one(bert_onnx, tmp_path):
+    (tmp_path / "dev.json").write_text(json.dumps(list("abcdefgh")))
+    flags = [
+        "--fp8",
+        "-b",
+        "1",
+        "-b",
+        "2",
+        "-s",
+        "16",
+        "--squad-json",
+        "dev.json",
+        "--calib-num",
+        "6",
+        "--calib-path",
+        "cache",
+    ]
+    assert (done := bertfuse(tmp_path, "build", bert_onnx, *flags, "--no-remove-input-padding")).returncode == 0, (
+        done.stderr
+    )
+    manifest = Manifest.load(tmp_path / "artifacts/engine")
+    assert (manifest.profiles, manifest.signature.unpadded) == ([[1, 16], [2, 16]], [])
+    assert (tmp_path / "cache").exists()
+    assert "--workspace-size" in bertfuse(tmp_path, "build", "--workspace-sise", "9").stderr
 
 
 def test_verbose_shows_the_traceback(tmp_path):

@@ -74,10 +74,17 @@ def test_lengths_in_any_order_with_and_without_graphs(model, session):
             assert_same(session.run(feeds), first)
 
 
-@pytest.mark.parametrize(("width", "heads"), [(128, 2), (384, 12), (312, 12), (768, 12), (1024, 16)])
-def test_real_sizes_across_the_kernel_variants(width, heads, tmp_path):
+@pytest.mark.parametrize(
+    ("width", "heads", "precision"),
+    [
+        *((*size, "fp16") for size in [(128, 2), (384, 12), (312, 12), (768, 12), (1024, 16)]),
+        (384, 12, "fp8"),
+        (768, 12, "fp8"),
+    ],
+)
+def test_real_sizes_across_the_kernel_variants(width, heads, precision, tmp_path):
     model = encoder(width, heads, layers=2)
-    executor = on_gpu(model, open_library(tmp_path), 130, 384)
+    executor = on_gpu(model, open_library(tmp_path), 130, 384, precision, feeds=feeds_for(np.ones((4, 50))))
     random = np.random.default_rng(0)
     shapes = [
         (1, 7),
@@ -99,7 +106,7 @@ def test_real_sizes_across_the_kernel_variants(width, heads, tmp_path):
         feeds, repeated = feeds_for(mask), np.arange(batch) % rows
         found = executor.run_arrays({name: array[repeated] for name, array in feeds.items()})
         for name, wanted in reference(model, feeds).items():
-            assert_close(found[name], wanted[repeated], mask[repeated], 6e-3)
+            assert_close(found[name], wanted[repeated], mask[repeated], 6e-3 if precision == "fp16" else 0.2)
 
 
 def test_each_row_equals_its_solo_run(session):
@@ -277,3 +284,15 @@ def test_many_short_sequences_share_tiles_and_stay_apart(width, heads, batch, se
     assert np.isnan(found["hidden"][11][mask[11]]).all()
     for name in wanted:
         assert_close(found[name][good], wanted[name][good], mask[good], 6e-3)
+
+
+@_NO_TENSORRT
+def test_plan_with_embedded_plugins_runs_without_the_library(model, tmp_path):
+    with engine_folder(tmp_path / "engine") as folder:
+        build_into(folder, model, None, Settings(backend="tensorrt", embed_plugins=True))
+    script = """import sys, tensorrt
+runtime = tensorrt.Runtime(tensorrt.Logger())
+runtime.engine_host_code_allowed = True
+assert runtime.deserialize_cuda_engine(open(sys.argv[1], "rb").read())"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "engine" / "model.engine"], check=True)
+    assert_right(model, feeds := feeds_for(MASKS), Session(tmp_path / "engine").run(feeds))

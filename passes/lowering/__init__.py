@@ -10,7 +10,7 @@ from pipeline.passes.graph import tidy
 from pipeline.passes.lowering import deferral, lookahead, merging, packing, precision, pruning, quantisation
 from pipeline.passes.lowering.folder import Folder
 from pipeline.passes.model import Model
-from pipeline.passes.prepare import widen
+from pipeline.passes.prepare import lift_constants, widen
 from pipeline.passes.rewrite import rewrite
 from pipeline.plugins import ops
 from pipeline.plugins.compiler import compile_all, job_of
@@ -25,30 +25,42 @@ class Lowered:
     notes: list[str]  # what will cost speed, and why
 
 
+@dataclass(frozen=True)
+class PluginConfig:
+    disabled: frozenset[str] = frozenset()  # ops that become standard nodes
+    remove_input_padding: bool = True
+
+
+_EVERYTHING = PluginConfig()
+
+
 def _beyond_limit(node: gs.Node) -> str | None:
     tensors = {**ops.operands(node), "y": node.outputs[0]}
     widths = {role: tensor.shape[-1] for role, tensor in tensors.items() if tensor.shape}
     return ops.OPS[node.op].limit(widths, node.attrs)
 
 
-def restructure(fused: Model) -> Lowered:
+def restructure(fused: Model, config: PluginConfig = _EVERYTHING) -> Lowered:
     """The engine's nodes, still in FP32 and on padded tokens. Calibration runs this."""
     beyond = {node.name: why for node in fused.graph.nodes if ops.is_plugin(node) and (why := _beyond_limit(node))}
-    model = fused.expanded(lambda node: node.name in beyond)
+    model = fused.expanded(lambda node: node.name in beyond or node.op in config.disabled)
     notes = [f"{name} runs as standard nodes: {why}" for name, why in beyond.items()]
     graph = model.graph
+    lift_constants(graph)
     fold = Folder()
     for rules in (pruning.RULES, merging.RULES, *deferral.ROUNDS):
         rewrite(graph, rules, fold=fold)
     return Lowered(model, notes)
 
 
-def lower(fused: Model, dtype: np.dtype, peaks: Mapping[str, float] | None = None) -> Lowered:
+def lower(
+    fused: Model, dtype: np.dtype, peaks: Mapping[str, float] | None = None, config: PluginConfig = _EVERYTHING
+) -> Lowered:
     """The graph for the plugin library, still without its kernels. `peaks` is for quantisation.quantise."""
-    restructured = restructure(fused)
+    restructured = restructure(fused, config)
     model, graph, notes = restructured.model, restructured.model.graph, restructured.notes
     quantisation.quantise(graph, peaks or {})
-    if obstacle := packing.remove_padding(graph):
+    if obstacle := packing.remove_padding(graph) if config.remove_input_padding else "remove_input_padding is off":
         notes.append(f"padding is computed like real tokens: {obstacle}")
     precision.narrow(graph, dtype, keep_vectors=True)
     precision.cast_unsupported_inputs(graph)

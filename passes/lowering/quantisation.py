@@ -48,7 +48,7 @@ def quantise(graph: gs.Graph, peaks: Mapping[str, float]) -> None:
         maker, kernel = node.inputs[0].inputs[0], ops.operands(node)["kernel"]
         if "y_scale" not in ops.operands(maker):
             scale = _LARGEST / _HEADROOM / max(peaks[node.name], 1e-2)
-            change(maker, y_scale=gs.Constant(f"{node.name}_x_scale", np.float32([scale])))
+            change(maker, y_scale=gs.Constant(f"{node.name}_x_scale", np.array([scale], FLOAT32)))
         x_scale = ops.operands(maker)["y_scale"]
         kernel_scale = gs.Constant(
             f"{node.name}_kernel_scale", (_steps(kernel.values) / x_scale.values).astype(FLOAT32)

@@ -1,17 +1,22 @@
 """The tensorrt and tensorrt-rtx backends: OnnxParser and the builder make a plan of lowered.onnx."""
 
+import contextlib
 import functools
 import importlib
+import importlib.metadata
+import re
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from pipeline import console
 from pipeline.backends.tensorrt_program import TensorRTProgram
 from pipeline.manifest import LOWERED, PLAN, Manifest
 from pipeline.plugins import library, ops
 from pipeline.plugins.errors import BertfuseError
 from pipeline.runtime import cuda
+from pipeline.settings import Settings
 from pipeline.signature import Signature
 
 _MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
@@ -19,14 +24,32 @@ _OLDEST = (10, 7)
 _registering = threading.Lock()
 
 
+def mismatch(backend: str, version: str, needed_cuda: int | None, driver: tuple[int, int] | None) -> str | None:
+    if backend == "tensorrt" and tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
+        return f"TensorRT {version} is older than {'.'.join(map(str, _OLDEST))}; `pip install -U tensorrt` mends that"
+    if needed_cuda and driver and driver[0] < needed_cuda:
+        return (
+            f"this {backend} is for CUDA {needed_cuda}, but the driver supports only CUDA {driver[0]}.{driver[1]}; "
+            f"update the driver, or `pip install {backend}-cu{driver[0]}`"
+        )
+    return None
+
+
+def _needed_cuda(backend: str) -> int | None:
+    """The wheels are named after it."""
+    for major in (13, 12):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            importlib.metadata.version(f"{backend}-cu{major}")
+            return major
+    return None
+
+
 def why_unusable(backend: str) -> str | None:
     try:
         trt = importlib.import_module(_MODULES[backend])
-    except ImportError as error:
+    except (ImportError, OSError) as error:
         return f"{backend} cannot be imported ({error}); `pip install '.[{backend}]'` in the checkout adds it"
-    if backend == "tensorrt" and tuple(map(int, trt.__version__.split(".")[:2])) < _OLDEST:
-        return f"TensorRT {trt.__version__} is older than {'.'.join(map(str, _OLDEST))}"
-    return None
+    return mismatch(backend, getattr(trt, "__version__", "0"), _needed_cuda(backend), cuda.driver_version())
 
 
 def module_of(backend: str) -> Any:
@@ -45,6 +68,8 @@ def logger_of(trt: Any) -> Any:
             self.errors: list[str] = []
 
         def log(self, severity: Any, message: str) -> None:
+            if console.verbose:
+                console.say(f"[TensorRT] {message}")
             if int(severity) <= int(trt.ILogger.ERROR):
                 self.errors.append(message)
 
@@ -112,6 +137,7 @@ def build(
     plugins: int,
     signature: Signature,
     profiles: Sequence[Sequence[int]],
+    settings: Settings,
     show: Callable[[str, int, int], None],
 ) -> str:
     """Writes the plan beside the folder's lowered.onnx, with its count of plugin nodes. Returns TensorRT's version."""
@@ -131,6 +157,11 @@ def build(
     config.progress_monitor = monitor = _monitor(trt, show)
     if hasattr(trt.BuilderFlag, "TF32"):
         config.clear_flag(trt.BuilderFlag.TF32)
+    if settings.workspace_size:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings.workspace_size << 20)
+    if settings.embed_plugins:  # TensorRT serialises libraries only into version-compatible plans
+        config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+        config.plugins_to_serialize = [str((folder / library.NAME).resolve())]
     for batch, sequence in profiles:
         profile = builder.create_optimization_profile()
         for each in signature.inputs:
@@ -156,7 +187,9 @@ def load(folder: Path, manifest: Manifest, device: cuda.Device) -> TensorRTProgr
         )
     logger = logger_of(trt)
     runtime = trt.Runtime(logger)
-    if library.NAME in manifest.checksums:
+    if manifest.embeds_plugins:
+        runtime.engine_host_code_allowed = True
+    elif library.NAME in manifest.checksums:
         register_plugins(trt, folder / library.NAME)
     if (engine := runtime.deserialize_cuda_engine((folder / PLAN).read_bytes())) is None:
         raise logger.failure(f"load {folder / PLAN}")

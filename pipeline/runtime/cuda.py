@@ -33,7 +33,18 @@ def why_no_gpu() -> str | None:
         (status,) = driver.cuInit(0)
     except (RuntimeError, OSError):
         return "no NVIDIA driver is installed"
-    return f"the NVIDIA driver finds no usable GPU ({status.name})" if status else None
+    if status:
+        return f"the NVIDIA driver finds no usable GPU ({status.name})"
+    too_old = (version := checked(driver.cuDriverGetVersion())) < 12000
+    return f"the NVIDIA driver supports only CUDA {version // 1000}, and 12 is needed" if too_old else None
+
+
+def driver_version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver supports."""
+    if why_no_gpu():
+        return None
+    version = checked(driver.cuDriverGetVersion())
+    return version // 1000, version % 1000 // 10
 
 
 class Device:

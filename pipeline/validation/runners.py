@@ -65,6 +65,6 @@ class ModelRunner(OnnxrtRunner):
 
 def compare(runners: Sequence[BaseRunner], comparison: Comparison) -> None:
     """The runner to judge comes first, then the reference."""
-    with G_LOGGER.verbosity(G_LOGGER.CRITICAL):
+    with G_LOGGER.verbosity(G_LOGGER.CRITICAL), np.errstate(all="ignore"):  # its statistics overflow on span logits
         results = Comparator.run(list(runners), data_loader=[feed.arrays for feed in comparison.feeds])
         Comparator.compare_accuracy(results, compare_func=comparison)

@@ -134,6 +134,9 @@ def _microseconds(problem: Problem, tile: Tile, rows: int) -> float:
     limits = (tile.m * tile.n * depth * 0.264e-6, megabytes * 6.14, megabytes * tiles / waves * 0.0916)
     products = sum(limit**4 for limit in limits) ** 0.25 + 0.125
 
+    if problem.itemsize == 1 and tile.stages < 4 and waves > 1:  # three short steps do not cover a miss in L2
+        products *= 1.2
+
     alone = tile.finishes_alone(problem, slots_for(rows))
     each = 1.35e-4 if problem.adds_skip and alone else 0.43e-4 if problem.activation == "none" else 1.1e-4
     epilogue = tile.m * tile.n * each * (1.15 if tile.groups == 1 else 1)

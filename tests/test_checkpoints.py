@@ -1,0 +1,109 @@
+"""demoBERT's checkpoints, each written for real, give the same fused weights as the HuggingFace model."""
+
+import importlib.util
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from pipeline import BertfuseError, tokenizer
+from pipeline.export import export
+from pipeline.fuse import fused_from
+from pipeline.passes.model import constants
+from pipeline.settings import Settings
+from tests import models
+
+_WRITE_TENSORFLOW = """import sys, numpy, tensorflow.compat.v1 as tf
+with tf.Graph().as_default(), tf.Session() as session:
+    variables = [tf.Variable(values, name=name) for name, values in numpy.load(sys.argv[1]).items()]
+    tf.train.AdamOptimizer().minimize(sum(map(tf.reduce_sum, variables)), tf.train.get_or_create_global_step())
+    session.run(tf.global_variables_initializer())
+    tf.train.Saver().save(session, sys.argv[2])"""
+
+
+def exported_weights(source, folder, **settings):
+    export(str(source), folder / "out.onnx", Settings(**settings))
+    model, _ = fused_from(folder / "out.onnx", Settings(strict=True))
+    assert tokenizer.load(model.metadata).encode("A b").ids == [2, 5, 6, 3]
+    return {tensor.name: np.array(tensor.values) for tensor in constants(model.graph)}
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = models.save(tmp_path_factory.mktemp("qa"), "bert", "ForQuestionAnswering")
+    return folder, exported_weights(folder, folder)
+
+
+@pytest.fixture
+def state():
+    return models.make("bert", "ForQuestionAnswering").state_dict()
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    (folder := tmp_path / "checkpoint").mkdir()
+    (folder / "bert_config.json").write_text(json.dumps({**models.SIZES, "hidden_act": "gelu", "type_vocab_size": 2}))
+    shutil.copy(original[0] / "vocab.txt", folder)
+    return folder
+
+
+def nvidias_name(name):
+    name = re.sub(r"LayerNorm\.weight", "LayerNorm.gamma", re.sub(r"LayerNorm\.bias", "LayerNorm.beta", name))
+    return name.replace("intermediate.dense", "intermediate.dense_act")
+
+
+def test_pytorch_state_dict(original, state, folder, tmp_path):
+    unused = {"bert.pooler.dense_act.bias": torch.ones(64), "bert.encoder.final_input_quantizer._amax": torch.ones(())}
+    torch.save({"model": {nvidias_name(name): tensor for name, tensor in state.items()} | unused}, folder / "bert.pt")
+    np.testing.assert_equal(exported_weights(folder, tmp_path), original[1])
+
+
+def test_onnx_file_as_named_weights(original, state, folder, tmp_path):
+    tensors = [onnx.numpy_helper.from_array(tensor.numpy(), nvidias_name(name)) for name, tensor in state.items()]
+    onnx.save(onnx.helper.make_model(onnx.helper.make_graph([], "weights", [], [], tensors)), tmp_path / "weights.onnx")
+    vocabulary = (folder / "vocab.txt").rename(tmp_path / "words.txt")
+    found = exported_weights(tmp_path / "weights.onnx", tmp_path, config_dir=str(folder), vocab_file=str(vocabulary))
+    np.testing.assert_equal(found, original[1])
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("tensorflow"), reason="TensorFlow is not installed")
+def test_tensorflow_checkpoint_with_optimiser_slots(original, state, folder, tmp_path):
+    variables = {
+        "cls/squad/output_weights": state.pop("qa_outputs.weight"),
+        "cls/squad/output_bias": state.pop("qa_outputs.bias"),
+    }
+    for name, tensor in state.items():
+        name = (
+            nvidias_name(name)
+            .replace("dense_act", "dense")
+            .replace("layer.", "layer_")
+            .replace("_embeddings.weight", "_embeddings")
+        )
+        variables[name.replace(".weight", ".kernel").replace(".", "/")] = (
+            tensor.T if name.endswith(".weight") else tensor
+        )
+    np.savez(tmp_path / "variables.npz", **variables)
+    subprocess.run(
+        [sys.executable, "-c", _WRITE_TENSORFLOW, tmp_path / "variables.npz", folder / "model.ckpt-8144"], check=True
+    )
+    np.testing.assert_equal(exported_weights(folder / "model.ckpt-8144", tmp_path), original[1])
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"bert.encoder.layer.1.attention.self.key.bias": None}, r"layer\.1\.attention\.self\.key\.bias is missing"),
+        ({"bert.encoder.layer.2.output.dense.bias": torch.ones(64)}, r"layer\.2\.output\.dense\.bias is extra"),
+        ({"qa_outputs.weight": torch.ones(64, 2)}, r"qa_outputs\.weight has shape \[64, 2\], not \[2, 64\]"),
+    ],
+)
+def test_wrong_tensor_is_named(state, folder, tmp_path, changes, said):
+    torch.save({name: tensor for name, tensor in (state | changes).items() if tensor is not None}, folder / "bert.pt")
+    with pytest.raises(BertfuseError, match=said):
+        export(str(folder / "bert.pt"), tmp_path / "out.onnx", Settings())
