@@ -40,6 +40,27 @@ def skip_exact_cast(x: gs.Tensor, inner: gs.Node, outer: gs.Node, probe: Probe) 
     return gs.Node("Cast", attrs=dict(outer.attrs), inputs=[x])
 
 
+@rule(op.Sum(var("a"), var("b")).named("node"))
+def sum_as_add(a: gs.Tensor, b: gs.Tensor, node: gs.Node) -> gs.Node:
+    require(len(node.inputs) == 2, "it has more than two terms")
+    return gs.Node("Add", inputs=[a, b])
+
+
+_exponential = op.Exp(x - op.ReduceMax(x).named("largest"))
+
+
+@rule(_exponential / op.ReduceSum(_exponential).named("total"))
+def softmax(x: gs.Tensor, largest: gs.Node, total: gs.Node, probe: Probe) -> gs.Node:
+    _require_last_axis(x, [largest, total], probe)
+    return gs.Node("Softmax", attrs={"axis": -1}, inputs=[x])
+
+
+def _require_last_axis(x: gs.Tensor, reductions: list[gs.Node], probe: Probe) -> None:
+    for sample in probe.samples:
+        reduced = {sample.shape(node.outputs[0]) for node in reductions}
+        require(reduced == {(*sample.shape(x)[:-1], 1)}, "it does not work along just the last axis")
+
+
 def _square(of: Pattern) -> Pattern:
     return op.Pow(of, number(2)) | of * of
 
@@ -64,10 +85,8 @@ def layer_norm(
     probe: Probe,
     ledger: Ledger,
 ) -> gs.Node:
-    for sample in probe.samples:
-        shape = sample.shape(x)
-        reduced = {sample.shape(node.outputs[0]) for node in (mean, variance)}
-        require(reduced == {(*shape[:-1], 1)}, "it does not normalise just the last axis")
+    _require_last_axis(x, [mean, variance], probe)
+    shape = probe.samples[0].shape(x)
     inputs = [x, ledger.vector(gamma, shape, "scale"), ledger.vector(beta, shape, "shift")]
     return gs.Node("LayerNormalization", attrs={"axis": -1, "epsilon": float(epsilon.values.item())}, inputs=inputs)
 
@@ -95,4 +114,4 @@ def shape_from_inputs(x: gs.Tensor, y: gs.Variable, graph: gs.Graph, probe: Prob
     return gs.Node("Concat", attrs={"axis": 0}, inputs=parts)
 
 
-RULES = [fold_constants, drop_no_op, skip_exact_cast, layer_norm]
+RULES = [fold_constants, drop_no_op, skip_exact_cast, sum_as_add, softmax, layer_norm]

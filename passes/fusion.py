@@ -18,7 +18,7 @@ from pipeline.plugins.errors import BertfuseError
 
 FORMAT = 1
 RECORD = "bertfuse.fusion"  # the metadata key of what `fuse` did
-LEFTOVERS = ("Softmax", "Attention", "LayerNormalization")
+LEFTOVERS = ("Softmax", "Attention", "LayerNormalization", "Sqrt")
 
 _STAGES = [
     canonical.RULES,
@@ -69,11 +69,12 @@ def fuse_model(model: Model) -> None:
     probe, ledger = Probe(graph), Ledger()
     reasons: dict[str, str] = {}
     for rules in _STAGES:
-        reasons = rewrite(graph, rules, probe=probe, ledger=ledger) | reasons
+        declined = rewrite(graph, rules, probe=probe, ledger=ledger)
+        reasons = reasons if rules is canonical.RULES else declined | reasons
     leftovers = [
         {"node": node.name or node.outputs[0].name, "op": node.op, "reason": reasons[node.outputs[0].name]}
         for node in graph.nodes
-        if node.op in LEFTOVERS
+        if node.op in LEFTOVERS and node.outputs[0].name in reasons
     ]
     drop_identities(graph)
     _annotate(graph, probe)

@@ -67,18 +67,18 @@ def has_narrow_weights(graph: gs.Graph) -> bool:
     return any(tensor.values.dtype in _NARROW and min(tensor.shape, default=0) > 1 for tensor in constants(graph))
 
 
-def widen(graph: gs.Graph) -> None:
+def widen(graph: gs.Graph, others: tuple[np.dtype, ...] = _NARROW) -> None:
     """Makes the inside of a 16-bit graph FP32, exactly. Its inputs and outputs keep their types."""
-    narrow_codes = list(map(type_code, _NARROW))
+    narrow_codes = list(map(type_code, others))
     attributes = [value for node in graph.nodes for value in node.attrs.values() if isinstance(value, gs.Constant)]
     for tensor in [*constants(graph), *attributes]:
-        if tensor.values.dtype in _NARROW:
+        if tensor.values.dtype in others:
             tensor.values = tensor.values.astype(FLOAT32)
     for node in graph.nodes:
         if node.op == "Cast" and node.attrs["to"] in narrow_codes:
             node.attrs["to"] = type_code(FLOAT32)
     for tensor in list(graph.tensors().values()):
-        if isinstance(tensor, gs.Constant) or (dtype := dtype_of(tensor)) not in _NARROW:
+        if isinstance(tensor, gs.Constant) or (dtype := dtype_of(tensor)) not in others:
             continue
         if producer(tensor) is not None and not is_output(graph, tensor):
             tensor.dtype = FLOAT32
@@ -101,4 +101,4 @@ def prepare(graph: gs.Graph) -> None:
     drop_identities(graph)
     merge_equal_matrices(graph)
     if has_narrow_weights(graph) and not any(True for node in graph.nodes for _ in node.subgraphs()):
-        widen(graph)
+        widen(graph, (*_NARROW, np.dtype(np.float64)))  # for FP16, PyTorch spells LayerNorm in doubles

@@ -60,6 +60,7 @@ SPELLINGS = {
     "mask before scale": {"scale": lambda s: s, "mask": lambda s, ids, m: (s + (m[:, None, None] - 1) * 1e9) / 4},
     "one projection": {"merged": True},
     "batched heads": {"bmm": True},
+    "softmax written out": {"shares": lambda s: (e := (s - s.amax(-1, keepdim=True)).exp()) / e.sum(-1, keepdim=True)},
     "no biases": {"bias": False},
     "sliced positions": {"positions": lambda table, n: table.weight[:n]},
     "interleaved heads": {"split": lambda t: t.unflatten(-1, (SIZE, HEADS)).permute(0, 3, 1, 2)},
@@ -91,6 +92,10 @@ NEAR_MISSES = {
     "tokens mixed by the split": ({"split": lambda t: t.view(t.shape[0], HEADS, -1, SIZE)}, "plain split"),
     "attention map as output": ({"expose": "shares"}, "attention map is an output"),
     "broadcast skip": ({"norm": lambda norm, a, b: norm(a + b[:, :1])}, "broadcast"),
+    "RMS norm": (
+        {"norm": lambda _, a, b: (a + b) / (((a + b) ** 2).mean(-1, keepdim=True) + 1e-6).sqrt()},
+        "not a LayerNorm",
+    ),
     "no residual": ({"norm": lambda norm, a, b: norm(a)}, "neither a residual sum"),
     "norm over two axes": (
         {"norm": lambda _, a, b: functional.layer_norm((a + b).unflatten(-1, (2, 16)), (2, 16)).flatten(2)},
@@ -242,9 +247,10 @@ def test_scalar_gamma_is_broadcast(tmp_path):
     np.testing.assert_array_equal(weights_of(graph)["l0_attention_output_layernorm_gamma"], [1.5] * WIDTH)
 
 
-def test_fp16_file_keeps_its_types(tmp_path):
+@pytest.mark.parametrize("opset", [13, 17])
+def test_fp16_file_keeps_its_types(opset, tmp_path):
     module = spellings.Encoder(mask=lambda s, ids, mask: s + (1 - mask[:, None, None].half()) * -65504).half()
-    graph, _ = fused(spellings.export(tmp_path / "model.onnx", module=module), tolerance=1e-2)
+    graph, _ = fused(spellings.export(tmp_path / "model.onnx", opset, module), tolerance=1e-2)
     assert Counter(node.op for node in graph.nodes) == {**FULLY_FUSED, "Cast": 1}
 
 

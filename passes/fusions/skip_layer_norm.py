@@ -41,4 +41,9 @@ def no_residual() -> gs.Node:
     raise Declined("it follows neither a residual sum nor the embeddings")
 
 
-RULES = [skip_layer_norm, no_residual]
+@rule(op.Sqrt(op.ReduceMean() + var("epsilon")))
+def unknown_norm() -> gs.Node:
+    raise Declined("it belongs to a norm that is not a LayerNorm over the last axis with a constant scale and shift")
+
+
+RULES = [skip_layer_norm, no_residual, unknown_norm]

@@ -6,7 +6,7 @@ from pipeline.passes.graph import READS_ONLY_SHAPE, change, is_output, redirect,
 from pipeline.passes.match import is_constant
 from pipeline.passes.rewrite import Declined, feeding, require
 from pipeline.plugins import ops
-from pipeline.plugins.dtypes import INT32, SPELLINGS, dtype_of
+from pipeline.plugins.dtypes import INT32, PRECISIONS, SPELLINGS, dtype_of
 
 _ATTENTIONS = (ops.QKVToContext, ops.FCQKVToContext)
 _DATA_ROLES = ("x", "qkv", "skip")
@@ -23,6 +23,17 @@ def _treats_tokens_alone(node: gs.Node, packed: dict[str, gs.Tensor]) -> bool:
     return by_token and len(node.outputs) == 1 and all(is_constant(t) and t.values.ndim <= 1 for t in others)
 
 
+def _ends_the_graph(tensor: gs.Tensor) -> bool:
+    """Perhaps after one cast, which the plugin before it will absorb."""
+    (last, *others) = tensor.outputs or [None]
+    return last is None or (
+        not others
+        and last.op == "Cast"
+        and dtype_of(last.outputs[0]) in PRECISIONS.values()
+        and not last.outputs[0].outputs
+    )
+
+
 def _trace(graph: gs.Graph, embedding: gs.Node, mask: gs.Tensor) -> tuple[list[gs.Node], list[gs.Tensor]]:
     """The plugin nodes that would work on packed tokens, and the graph outputs that would be packed."""
     packed, nodes = {embedding.outputs[0].name: embedding.outputs[0]}, [embedding]
@@ -36,7 +47,7 @@ def _trace(graph: gs.Graph, embedding: gs.Node, mask: gs.Tensor) -> tuple[list[g
             require(whole, f"'{node.name}' also reads tokens from elsewhere")
             if ops.is_plugin(node, *_ATTENTIONS, ops.Pool) and node.attrs.get("mode") != "first":
                 require(operands.get("mask") is mask, f"'{node.name}' reads padded positions")
-            ends = not ops.is_plugin(node, ops.SpanLogits) or not y.outputs
+            ends = not ops.is_plugin(node, ops.SpanLogits) or _ends_the_graph(y)
             require(ends, f"the logits of '{node.name}' are read at padded positions")
             nodes += [] if ops.is_plugin(node, ops.Normalize) else [node]
         else:

@@ -37,6 +37,8 @@ def _from_record(where: str, record: Any) -> Example:
     first, second, target = (
         next((fields[n] for n in names if n in fields), None) for names in (_FIRST, _SECOND, _TARGET)
     )
+    if first == "" or second == "":
+        raise BertfuseError(f"{where} has an empty text: fill it in, or remove the row")
     if not isinstance(first, str) or not isinstance(second, str | None):
         raise BertfuseError(f"{where} has no text: {_NAMING}")
     return Example(where, (first,) if second is None else (first, second), target)
@@ -50,7 +52,9 @@ def _cells(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
 
 
 def _header_at(rows: list[tuple[int, list[str]]]) -> int | None:
-    return next((i for i, (_, row) in enumerate(rows[:_HEADER_WITHIN]) if set(map(_plain, row)) & set(_FIRST)), None)
+    return next(
+        (i for i, (_, row) in enumerate(rows[:_HEADER_WITHIN]) if set(map(_plain, row)) & {*_FIRST, *_SECOND}), None
+    )
 
 
 def _from_csv(path: Path, text: str) -> Iterator[Example]:
