@@ -60,14 +60,18 @@ class Settings:
         flag_per_choice=True,
     )
     batch_size: tuple[int, ...] = _setting(
-        (), "build", list, f"The largest batch of a profile; repeatable. Default: {DEFAULT_BATCH}.", aliases=("-b",)
+        (),
+        "build",
+        list,
+        f"The largest batch of a profile; repeatable. Default: {DEFAULT_BATCH}.",
+        aliases=("-b", "--max-batch-size"),
     )
     sequence_length: tuple[int, ...] = _setting(
         (),
         "build",
         list,
         f"The longest sequence of a profile; repeatable. Default: the model's limit, at most {DEFAULT_SEQUENCE}.",
-        aliases=("-s",),
+        aliases=("-s", "--max-sequence-length"),
     )
     backend: str = _setting(
         "auto",
@@ -112,7 +116,9 @@ class Settings:
         float,
         "The least cosine of any token or row to the reference. The default depends on the precision.",
     )
-    timing_cache_file: str = _setting("", "build", str, "The timing cache to read and, with --tune, to update.")
+    timing_cache_file: str = _setting(
+        "", "build", str, "The timing cache to read and, with --tune, to update.", aliases=("-tcf",)
+    )
 
 
 DECLARATIONS: dict[str, Declaration] = {each.name: each.metadata["declaration"] for each in fields(Settings)}

@@ -170,21 +170,7 @@ def test_damaged_cache_entry_is_compiled_again(tmp_path, monkeypatch):
 
 @needs_rtx
 def test_tensorrt_rtx_builds_an_engine_with_two_profiles(bert_onnx, tmp_path):
-    options = [
-        "--backend",
-        "tensorrt-rtx",
-        "--fp16",
-        "-b",
-        "1",
-        "-b",
-        "4",
-        "-s",
-        "64",
-        "-w",
-        "512",
-        "-o",
-        tmp_path / "engine",
-    ]
+    options = ["--backend", "tensorrt-rtx", "-b", "1", "-b", "4", "-s", "64", "-w", "512", "-o", tmp_path / "engine"]
     subprocess.run([sys.executable, "-m", "pipeline", "build", bert_onnx, *options], check=True)
     manifest = Manifest.load(tmp_path / "engine")
     assert manifest.profiles == [[1, 64], [4, 64]]

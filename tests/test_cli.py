@@ -94,24 +94,9 @@ def test_old_tensorrt_and_cuda_mismatch_get_a_sentence(version, driver, said):
 
 def test_demoberts_flags_and_a_mistyped_one(bert_onnx, tmp_path):
     (tmp_path / "dev.json").write_text(json.dumps(list("abcdefgh")))
-    flags = [
-        "--fp8",
-        "-b",
-        "1",
-        "-b",
-        "2",
-        "-s",
-        "16",
-        "--squad-json",
-        "dev.json",
-        "--calib-num",
-        "6",
-        "--calib-path",
-        "cache",
-    ]
-    assert (done := bertfuse(tmp_path, "build", bert_onnx, *flags, "--no-remove-input-padding")).returncode == 0, (
-        done.stderr
-    )
+    flags = "--fp8 -b 1 --max-batch-size 2 -s 16 -w 64 -tcf timings --squad-json dev.json -n 6 --calib-path cache"
+    done = bertfuse(tmp_path, "build", bert_onnx, *flags.split(), "--no-remove-input-padding")
+    assert done.returncode == 0, done.stderr
     manifest = Manifest.load(tmp_path / "artifacts/engine")
     assert (manifest.profiles, manifest.signature.unpadded) == ([[1, 16], [2, 16]], [])
     assert (tmp_path / "cache").exists()
