@@ -4,14 +4,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["BertfuseError", "Session", "compile"]
+__all__ = ["BertfuseError", "Session", "TextModel", "compile"]
 
 if TYPE_CHECKING:
     from pipeline.compilation import compile
     from pipeline.plugins.errors import BertfuseError
     from pipeline.session import Session
+    from pipeline.text.model import TextModel
 
-_HOMES = {"BertfuseError": "plugins.errors", "Session": "session", "compile": "compilation"}
+_HOMES = {"BertfuseError": "plugins.errors", "Session": "session", "TextModel": "text.model", "compile": "compilation"}
 
 
 def __getattr__(name: str) -> Any:

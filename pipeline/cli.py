@@ -146,6 +146,22 @@ def _inspect(
     print(json.dumps(description, indent=1) if as_json else printable(inspection.as_text(description)))
 
 
+@command("run")
+def _run(
+    target: Annotated[Path, typer.Argument(help="An engine folder or an ONNX file.")],
+    texts: Annotated[
+        list[str] | None, typer.Argument(help="Without these or --input, it reads standard input.")
+    ] = None,
+    query: Annotated[str | None, typer.Option("--query", "-q", help="A query or question for each text.")] = None,
+    source: Annotated[Path | None, typer.Option("--input", "-i", help="Text, JSON Lines, CSV or Parquet.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="A .jsonl, .parquet or .npy file.")] = None,
+) -> None:
+    """Give the model's answers for texts: embeddings, labels, scores, entities or answer spans."""
+    from pipeline.run import run
+
+    run(target, texts or [], query, source, output)
+
+
 @command("evaluate")
 def _evaluate(
     target: Annotated[Path, typer.Argument(help="An engine folder or an ONNX file.")],

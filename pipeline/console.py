@@ -16,16 +16,17 @@ def say(text: str) -> None:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
-    """Gives a function that shows a label, the steps done and the steps in all."""
+def progress_bar() -> Iterator[Callable[[str, int, int | None], None]]:
+    """Gives a function that shows a label, the steps done and the steps in all, if known."""
     from rich.console import Console
     from rich.markup import escape
     from rich.progress import Progress
 
-    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
-        task = progress.add_task("", visible=False)
+    console, hidden = Console(stderr=True), not sys.stderr.isatty()
+    with Progress(console=console, transient=True, disable=hidden, redirect_stdout=False) as progress:
+        task = progress.add_task("", total=None, visible=False)
 
-        def show(label: str, done: int, total: int) -> None:
+        def show(label: str, done: int, total: int | None) -> None:
             progress.update(task, description=escape(printable(label)), completed=done, total=total, visible=True)
 
         yield show

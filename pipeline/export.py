@@ -16,7 +16,7 @@ from pipeline.console import say
 from pipeline.passes.model import Model
 from pipeline.passes.reading import read_model
 from pipeline.plugins.errors import BertfuseError
-from pipeline.settings import LABELS, Settings
+from pipeline.settings import LABELS, MULTI_LABEL, Settings
 from pipeline.signature import Signature
 from pipeline.validation.feeds import make_feed, odd_feed
 from pipeline.validation.judge import Comparison
@@ -93,6 +93,8 @@ def write_export(name: str, output: Path, settings: Settings) -> None:
         model.metadata = dict(loaded.tokenizer)
         if "classification" in loaded.task:
             model.metadata[LABELS] = json.dumps([label for _, label in sorted(loaded.config.id2label.items())])
+        if loaded.config.problem_type == "multi_label_classification":
+            model.metadata[MULTI_LABEL] = "true"
         files.save_model(model, output)
 
 

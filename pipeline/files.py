@@ -4,7 +4,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -36,13 +36,14 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def whole_file(path: Path) -> Iterator[BinaryIO]:
+def whole_file(path: Path, final: Callable[[], Path] | None = None) -> Iterator[BinaryIO]:
+    """`final` may name another place in the same folder, once the content is known."""
     partial = _beside(path, "partial")
     with _writing(path):
         try:
             with partial.open("xb") as file:
                 yield file
-            partial.replace(path)
+            partial.replace(final() if final else path)
         finally:
             partial.unlink(missing_ok=True)
 

@@ -69,10 +69,11 @@ def _task_of(name: str, config: Any) -> str:
     return "sentence-embedding" if task == "hidden-states" and _has_file(name, "modules.json") else task
 
 
-def _load_tokenizer(name: str) -> tuple[dict[str, str], list[str] | None]:
+def _load_tokenizer(name: str, own: Any) -> tuple[dict[str, str], list[str] | None]:
+    """`own` is a sentence-transformers model's, which has that model's length limit and lower-casing."""
     if not any(_has_file(name, file) for file in _TOKENIZER_FILES):
         return {}, None
-    loaded = _attempt(
+    loaded = own or _attempt(
         name, "tokenizer", lambda: transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     )
     with tempfile.TemporaryDirectory() as folder:
@@ -115,12 +116,10 @@ def load(name: str, task: str) -> Loaded:
             "bertfuse compiles text encoders such as BERT, RoBERTa, DistilBERT, ELECTRA, ALBERT and MPNet"
         )
     task = _task_of(name, config) if task == "auto" else task
-    metadata, produced = _load_tokenizer(name)
+    embeds = task == "sentence-embedding"
+    model, outputs = (_load_sentence_model(name), ["sentence_embedding"]) if embeds else _load_head(name, task)
+    metadata, produced = _load_tokenizer(name, model.tokenizer if embeds else None)
     has_types = getattr(config, "type_vocab_size", 0) > 1 and (produced is None or "token_type_ids" in produced)
     inputs = ["input_ids", "attention_mask", *["token_type_ids"] * has_types]
-    if task == "sentence-embedding":
-        module = Wrapper(_load_sentence_model(name), inputs, ["sentence_embedding"], takes_dict=True)
-    else:
-        model, outputs = _load_head(name, task)
-        module = Wrapper(model, inputs, outputs, takes_dict=False)
+    module = Wrapper(model, inputs, outputs, takes_dict=embeds)
     return Loaded(module.eval(), task, config, metadata)

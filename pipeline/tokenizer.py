@@ -1,5 +1,6 @@
 """The tokenizer, which travels in the ONNX file's metadata and ends up in the engine folder."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -9,8 +10,9 @@ from pipeline.plugins.errors import BertfuseError
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-_MAIN = "tokenizer.json"
-_FILES = (_MAIN, "tokenizer_config.json", "special_tokens_map.json")
+_MAIN, _CONFIG = "tokenizer.json", "tokenizer_config.json"
+_NO_LIMIT = 10**9  # transformers writes 1e30
+_FILES = (_MAIN, _CONFIG, "special_tokens_map.json")
 _PREFIX = "bertfuse.tokenizer/"
 
 
@@ -33,6 +35,15 @@ def move_to_folder(metadata: dict[str, str], folder: Path) -> None:
         if _PREFIX + name in metadata:
             folder.mkdir(exist_ok=True)
             (folder / name).write_text(metadata.pop(_PREFIX + name), encoding="utf-8")
+
+
+def limit(metadata: Mapping[str, str]) -> int | None:
+    """The length in tokens at which the model's own library cuts a text."""
+    try:
+        found = json.loads(metadata.get(_PREFIX + _CONFIG, "{}")).get("model_max_length")
+    except (ValueError, AttributeError) as error:
+        raise BertfuseError(f"the model's {_CONFIG} cannot be read: {error}") from error
+    return found if isinstance(found, int) and 0 < found < _NO_LIMIT else None
 
 
 def load(metadata: Mapping[str, str]) -> "Tokenizer | None":

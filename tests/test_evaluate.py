@@ -44,6 +44,7 @@ def test_files_as_people_save_them(name, content, tmp_path):
     [
         ("a.csv", b"text,label\nfine,1\nwell, well,0\n", "line 3 has 3 cells"),
         ("a.jsonl", b'{"text": "a"}\n{"text": \n', "line 2 is not JSON"),
+        ("a.csv", b'text\n"two\nlines"\n"stray\nnext\n', "line 4 opens a quote"),
         ("a.jsonl", b'{"words": "a"}', "line 1 has no text"),
         ("a.txt", "café".encode("cp1252"), "not UTF-8"),
         ("a.txt", "cafe".encode("utf-16-le"), "not UTF-8"),
@@ -94,8 +95,8 @@ def test_accuracy_with_label_names(tmp_path):
 def test_answer_is_found_in_a_later_window(tmp_path):
     path, context = fused_file(models.save(tmp_path, "bert", "ForQuestionAnswering")), "a " * 300 + "x y"
     (first,) = encode(Target.at(path).tokenizer(), [("q", context)], 64, stride=16)
-    windows = [(w, *(1.0 * (np.array(w.tokens) == token) for token in "xy")) for w in [first, *first.overflowing]]
-    assert squad.best_answer(context, windows, may_abstain=False) == "x y"
+    windows = [(w, [1.0 * (np.array(w.tokens) == token) for token in "xy"]) for w in [first, *first.overflowing]]
+    assert squad.best_span(context, windows).answer == "x y"
     question = {"id": "1", "question": "q", "answers": [{"text": "x y"}]}
     (tmp_path / "squad.json").write_text(
         json.dumps({"data": [{"paragraphs": [{"context": context, "qas": [question]}]}]})

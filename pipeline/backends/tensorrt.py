@@ -48,7 +48,9 @@ def why_unusable(backend: str) -> str | None:
     try:
         trt = importlib.import_module(_MODULES[backend])
     except (ImportError, OSError) as error:
-        return f"the {backend} package cannot be imported ({error}); `pip install '.[{backend}]'` in the checkout adds it"
+        return (
+            f"the {backend} package cannot be imported ({error}); `pip install '.[{backend}]'` in the checkout adds it"
+        )
     return mismatch(backend, getattr(trt, "__version__", "0"), _needed_cuda(backend), cuda.driver_version())
 
 

@@ -1,22 +1,29 @@
-"""Reads examples from plain text, CSV, JSON Lines, a JSON list or SQuAD's JSON."""
+"""Reads examples from plain text, CSV, JSON Lines, Parquet, a JSON list or SQuAD's JSON."""
 
 import csv
-import io
+import functools
+import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pipeline.plugins.errors import BertfuseError
 
-MAX_BYTES = 256 << 20
+STDIN = Path("standard input")
+MAX_BYTES = 256 << 20  # of a file that is read whole
+MAX_CHARACTERS = 1 << 20  # of one text
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # undecodable bytes arrive as surrogates
 _FIRST = ("text", "sentence", "sentence1", "text1", "texta", "question", "query", "premise")
 _SECOND = ("textpair", "sentence2", "text2", "textb", "context", "passage", "hypothesis")
 _TARGET = ("label", "score", "target", "similarity")
+_COUNTS = {1: "one text", 2: "a pair of texts"}
 _NAMING = "name the columns text (or sentence1 and sentence2), and label or score"
 _HEADER_WITHIN = 10  # rows: spreadsheets often have a title above it
+_SAMPLE = 200  # lines that show a CSV file's delimiter
 
 
 @dataclass(frozen=True)
@@ -25,7 +32,23 @@ class Example:
     texts: tuple[str, ...]  # one, or a pair
     target: Any = None  # a label, a score, or the list of a question's right answers
 
+    def __post_init__(self) -> None:
+        for text in self.texts:
+            _require_text(self.where, text)
 
+    def require_texts(self, count: int | None, use: str) -> None:
+        if count and len(self.texts) != count:
+            raise BertfuseError(f"{self.where} has {_COUNTS[len(self.texts)]}, but {use} takes {_COUNTS[count]}")
+
+
+def _require_text(where: str, text: str) -> None:
+    if len(text) > MAX_CHARACTERS:
+        raise BertfuseError(f"{where} is longer than {MAX_CHARACTERS:,} characters, which is the limit: split it")
+    if _NOT_TEXT.search(text):
+        raise BertfuseError(f"{where} is not UTF-8 text: save it as UTF-8")
+
+
+@functools.lru_cache(1024)
 def _plain(name: object) -> str:
     return re.sub(r"[\W_]", "", str(name).lower())
 
@@ -44,11 +67,37 @@ def _from_record(where: str, record: Any) -> Example:
     return Example(where, (first,) if second is None else (first, second), target)
 
 
-def _cells(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
-    """Each row that is not blank, with its line."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-    return [(line, row) for line, row in rows if any(row)]
+def from_values(values: Iterable[Any]) -> Iterator[Example]:
+    """Each value is a text or a pair of them."""
+    for number, value in enumerate(values, 1):
+        texts = tuple(value) if isinstance(value, tuple | list) else (value,)
+        if len(texts) not in _COUNTS or not all(isinstance(text, str) for text in texts):
+            raise BertfuseError(f"text {number} is neither a string nor a pair of strings, but {value!r:.60}")
+        yield Example(f"text {number}", texts)
+
+
+def _lines(path: Path) -> Iterator[str]:
+    source = sys.stdin.fileno() if path is STDIN else path
+    with open(source, encoding="utf-8-sig", errors="surrogateescape", newline="", closefd=source is path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), 1):
+            _require_text(f"{path}, line {number}", line)
+            yield line
+
+
+def _cells(lines: Iterable[str], delimiter: str, path: Path | None = None) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not blank, with its line. With a path, a stray quote may not join lines into one row."""
+    lines, again = itertools.tee(lines)
+    reader, done = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
+    for row in reader:
+        own = list(itertools.islice(again, reader.line_num - done))
+        if path and len(own) > 1:
+            try:
+                list(csv.reader(own, delimiter=delimiter, skipinitialspace=True, strict=True))
+            except csv.Error as error:
+                raise BertfuseError(f"{path}, line {done + 1} opens a quote that it never closes") from error
+        done = reader.line_num
+        if any(cells := [cell.strip() for cell in row]):
+            yield done, cells
 
 
 def _header_at(rows: list[tuple[int, list[str]]]) -> int | None:
@@ -57,20 +106,23 @@ def _header_at(rows: list[tuple[int, list[str]]]) -> int | None:
     )
 
 
-def _from_csv(path: Path, text: str) -> Iterator[Example]:
-    def fit(rows: list[tuple[int, list[str]]]) -> tuple[bool, float]:
+def _from_csv(path: Path, needs_header: bool) -> Iterator[Example]:
+    def fit(delimiter: str) -> tuple[bool, float]:
         """A delimiter is right if it reveals a header, or else gives most rows the same several cells."""
+        rows = list(_cells(sample, delimiter))
         widths = [len(row) for _, row in rows] or [1]
         usual = max(set(widths), key=widths.count)
         return _header_at(rows) is not None, (usual > 1) * widths.count(usual) / len(widths)
 
-    rows = max((_cells(text, delimiter) for delimiter in "\t;,"), key=fit)
-    if (at := _header_at(rows)) is not None:
-        header, rows = rows[at][1], rows[at + 1 :]
+    sample = list(itertools.islice(lines := _lines(path), _SAMPLE))
+    delimiter = max("\t;,", key=fit)
+    first, rows = list(_cells(sample, delimiter)), _cells(itertools.chain(sample, lines), delimiter, path)
+    if (at := _header_at(first)) is not None:
+        header, rows = first[at][1], itertools.islice(rows, at + 1, None)
     else:
-        width = len(rows[0][1]) if rows else 1
-        if width > 3:
-            raise BertfuseError(f"{path} has {width} columns and no header that says which to use: {_NAMING}")
+        width = len(first[0][1]) if first else 1
+        if width > 3 or (first and needs_header):
+            raise BertfuseError(f"{path} has no header that says which columns to use: {_NAMING}")
         header = [["text"], ["text", "label"], ["text", "text_pair", "label"]][width - 1]
     for line, row in rows:
         if len(row) < len(header) or any(row[len(header) :]):
@@ -80,8 +132,14 @@ def _from_csv(path: Path, text: str) -> Iterator[Example]:
         yield _from_record(f"{path}, line {line}", dict(zip(header, row, strict=False)))
 
 
-def _from_json(path: Path, text: str) -> Iterator[Example]:
-    content = json.loads(text)
+def _require_small(path: Path, advice: str) -> None:
+    if path.is_file() and path.stat().st_size > MAX_BYTES:
+        raise BertfuseError(f"{path} is larger than {MAX_BYTES >> 20} MiB, which is the limit: {advice}")
+
+
+def _from_json(path: Path) -> Iterator[Example]:
+    _require_small(path, "use JSON Lines")
+    content = json.loads(path.read_text("utf-8-sig"))
     if isinstance(content, list):
         yield from (_from_record(f"{path}, item {index}", item) for index, item in enumerate(content, 1))
         return
@@ -95,34 +153,53 @@ def _from_json(path: Path, text: str) -> Iterator[Example]:
         raise BertfuseError(f"{path} is neither a JSON list nor in SQuAD's layout ({error!r})") from error
 
 
-def _from_lines(path: Path, text: str) -> Iterator[Example]:
-    for number, line in enumerate(io.StringIO(text, newline=None), 1):
+def _from_parquet(path: Path) -> Iterator[Example]:
+    import pyarrow
+    from pyarrow import parquet
+
+    try:
+        with parquet.ParquetFile(path) as file:
+            columns = [name for name in file.schema_arrow.names if _plain(name) in (*_FIRST, *_SECOND, *_TARGET)]
+            records = (record for batch in file.iter_batches(1024, columns=columns) for record in batch.to_pylist())
+            yield from (_from_record(f"{path}, row {number}", record) for number, record in enumerate(records, 1))
+    except (pyarrow.ArrowException, OSError) as error:
+        raise BertfuseError(f"{path} cannot be read as Parquet: {error}") from error
+
+
+def _from_lines(path: Path) -> Iterator[Example]:
+    holds_json = path.suffix.lower() in (".jsonl", ".ndjson")
+    for number, line in enumerate(_lines(path), 1):
         where = f"{path}, line {number}"
         try:
             if line.strip():
-                yield _from_record(
-                    where, json.loads(line) if path.suffix.lower() in (".jsonl", ".ndjson") else line.strip()
-                )
+                yield _from_record(where, json.loads(line) if holds_json else line.strip())
         except json.JSONDecodeError as error:
             raise BertfuseError(f"{where} is not JSON: {error.msg}") from error
 
 
-def read_examples(path: Path) -> list[Example]:
+def stream_examples(path: Path, needs_header: bool = False) -> Iterator[Example]:
     """The file's ending tells its format. Any other is one text a line."""
-    if not path.is_file():
+    if path is not STDIN and (path.is_dir() or not path.exists()):
         raise BertfuseError(f"{path} does not exist, or is not a file")
-    if path.stat().st_size > MAX_BYTES:
-        raise BertfuseError(f"{path} is larger than {MAX_BYTES >> 20} MiB, which is the limit: give a sample of it")
-    reader = {".csv": _from_csv, ".tsv": _from_csv, ".json": _from_json}.get(path.suffix.lower(), _from_lines)
+    from_csv = functools.partial(_from_csv, needs_header=needs_header)
+    readers: dict[str, Callable[[Path], Iterator[Example]]] = {
+        ".csv": from_csv,
+        ".tsv": from_csv,
+        ".json": _from_json,
+        ".parquet": _from_parquet,
+    }
     try:
-        text = path.read_bytes().decode("utf-8-sig")
-        if "\0" in text:
-            raise BertfuseError(f"{path} is not UTF-8 text (it holds zero bytes): save it as UTF-8")
-        examples = list(reader(path, text))
+        examples = readers.get(path.suffix.lower(), _from_lines)(path)
+        if (first := next(examples, None)) is None:
+            raise BertfuseError(f"{path} holds no example")
+        yield first
+        yield from examples
     except UnicodeDecodeError as error:
         raise BertfuseError(f"{path} is not UTF-8 text (byte {error.start}): save it as UTF-8") from error
     except (csv.Error, json.JSONDecodeError, RecursionError) as error:
         raise BertfuseError(f"{path} cannot be read: {error}") from error
-    if not examples:
-        raise BertfuseError(f"{path} holds no example")
-    return examples
+
+
+def read_examples(path: Path) -> list[Example]:
+    _require_small(path, "give a sample of it")
+    return list(stream_examples(path))

@@ -3,33 +3,63 @@
 import re
 import string
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy.special import softmax
+
+from pipeline.plugins.errors import BertfuseError
+from pipeline.text.batches import Row, encode
+from pipeline.text.examples import Example
 
 if TYPE_CHECKING:
-    from tokenizers import Encoding
+    from tokenizers import Encoding, Tokenizer
 
-WINDOW, OVERLAP = 384, 128
+_WINDOW, _OVERLAP = 384, 128
 _LONGEST_ANSWER = 30  # tokens
+_MOST_SPECIAL_TOKENS = 4
 
 
-def best_answer(context: str, windows: Iterable[tuple["Encoding", np.ndarray, np.ndarray]], may_abstain: bool) -> str:
-    """Each window has its start and end logits. Token 0 stands for no answer."""
-    best, answer, abstaining = -np.inf, "", np.inf
-    for encoding, starts, ends in windows:
+@dataclass(frozen=True)
+class Span:
+    answer: str = ""
+    start: int = 0
+    end: int = 0
+    score: float = 0.0  # the probability of this start and this end, in their window
+    no_answer: bool = True  # the model prefers token 0, which SQuAD 2 models use to abstain
+
+
+def windows_of(tokenizer: "Tokenizer | None", examples: Sequence[Example], longest: int) -> list[list["Encoding"]]:
+    """Each question with overlapping parts of its context."""
+    length = min(longest, _WINDOW)
+    overlap = length * _OVERLAP // _WINDOW
+    most = length - overlap - _MOST_SPECIAL_TOKENS
+    for example, question in zip(examples, encode(tokenizer, [e.texts[:1] for e in examples], length), strict=True):
+        if len(question) > most:
+            raise BertfuseError(f"{example.where} has a question of more than {most} tokens: is it the context?")
+    return [[first, *first.overflowing] for first in encode(tokenizer, [e.texts for e in examples], length, overlap)]
+
+
+def best_span(context: str, windows: Iterable[tuple["Encoding", Row]]) -> Span:
+    """Each window has its start and end logits."""
+    best, span, abstaining = -np.inf, Span(), np.inf
+    for encoding, logits in windows:
+        starts, ends = (values.astype(float) for values in logits)
         inside = np.flatnonzero([part == 1 for part in encoding.sequence_ids])
-        abstaining = min(abstaining, float(starts[0]) + float(ends[0]))
+        abstaining = min(abstaining, starts[0] + ends[0])
         if not inside.size:
             continue
         lengths = inside - inside[:, None]
         scores = np.where((lengths >= 0) & (lengths < _LONGEST_ANSWER), starts[inside, None] + ends[inside], -np.inf)
         first, last = np.unravel_index(scores.argmax(), scores.shape)
         if scores[first, last] > best:
-            best = scores[first, last]
-            answer = context[encoding.offsets[inside[first]][0] : encoding.offsets[inside[last]][1]]
-    return "" if may_abstain and abstaining > best else answer
+            best, allowed = scores[first, last], [*inside, 0]
+            start, end = encoding.offsets[inside[first]][0], encoding.offsets[inside[last]][1]
+            score = softmax(starts[allowed])[first] * softmax(ends[allowed])[last]
+            span = Span(context[start:end], start, end, float(score))
+    return replace(span, no_answer=bool(abstaining > best))
 
 
 def _words(text: str) -> list[str]:

@@ -39,10 +39,13 @@ class Target:
         model = read_model(path)
         return Target(path, model, None, Signature.of(model.graph), export_of(model, path))
 
-    def tokenizer(self) -> "Tokenizer | None":
+    def tokenizer_files(self) -> dict[str, str]:
         if self.manifest:
-            return tokenizer.load(tokenizer.from_folder(self.path / TOKENIZER))
-        return tokenizer.load(tokenizer.beside(self.path) | self.model.metadata)
+            return tokenizer.from_folder(self.path / TOKENIZER)
+        return tokenizer.beside(self.path) | self.model.metadata
+
+    def tokenizer(self) -> "Tokenizer | None":
+        return tokenizer.load(self.tokenizer_files())
 
     def find_reference(self, given: Path | None) -> Path:
         if given is None and (self.reference is None or not self.reference.is_file()):

@@ -1,0 +1,83 @@
+"""The run command: texts from arguments or a file become answers on standard output or in a file."""
+
+import itertools
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from pipeline import files
+from pipeline.console import progress_bar, say
+from pipeline.plugins.errors import BertfuseError
+from pipeline.text import writers
+from pipeline.text.examples import STDIN, Example, from_values, stream_examples
+from pipeline.text.model import TextModel
+from pipeline.text.tasks import Answer, Task
+
+
+class _Answers:
+    """Chunks of answers with their texts. An error ends them and is kept, so that the writer finishes its file."""
+
+    def __init__(self, model: TextModel, examples: Iterable[Example]) -> None:
+        self._model, self._examples = model, examples
+        self.count = self.cut = 0
+        self.failure: BertfuseError | None = None
+
+    def __iter__(self) -> Iterator[list[Answer]]:
+        names = ["text"] if self._model.task in (Task.EMBEDDING, Task.ENTITIES) else ["text", "text_pair"]
+        try:
+            with progress_bar() as show:
+                for chunk, answers, cut in self._model.answer_chunks(self._examples):
+                    self.count, self.cut = self.count + len(chunk), self.cut + cut
+                    show(f"{self.count:,} texts", self.count, None)
+                    texts = (dict(itertools.zip_longest(names, example.texts)) for example in chunk)
+                    yield [own | answer for own, answer in zip(texts, answers, strict=True)]
+        except BertfuseError as error:
+            self.failure = error
+
+
+def _examples(texts: Sequence[str], pair: str | None, source: Path | None) -> Iterable[Example]:
+    if texts and source:
+        raise BertfuseError("give either texts or --input, not both")
+    if pair is not None and not texts:
+        raise BertfuseError("--query goes with texts given as arguments: in a file, use two columns")
+    if texts:
+        if len(texts) == 1 and os.path.isfile(texts[0]):  # noqa: PTH113 (Path raises on a long text)
+            say(f"Taking '{texts[0]}' as a text. To read that file, use --input.")
+        return from_values(texts if pair is None else [(pair, text) for text in texts])
+    return stream_examples(source or STDIN, needs_header=True)
+
+
+def _save(answers: _Answers, output: Path, task: Task) -> Path:
+    """Incomplete results never replace a file."""
+    write, chunks = writers.writer_for(output, task), iter(answers)
+    if (first := next(chunks, None)) is None:
+        return output
+
+    def place() -> Path:
+        others = (output.with_stem(f"{output.stem}.partial{number}") for number in itertools.count(1))
+        return next(p for p in itertools.chain([output], others) if not (answers.failure and p.exists()))
+
+    with files.whole_file(output, lambda: final) as file:
+        write(file, itertools.chain([first], chunks))
+        final = place()
+    return final
+
+
+def run(path: Path, texts: Sequence[str], query: str | None, source: Path | None, output: Path | None) -> None:
+    examples = _examples(texts, query, source)
+    if source and output and source.exists() and output.exists() and output.samefile(source):
+        raise BertfuseError(f"{output} is the input too: choose another output with -o")
+    with TextModel(path) as model:
+        say(f"Running on {model.runs_on}.")
+        answers = _Answers(model, examples)
+        if output is None:
+            writers.json_lines(sys.stdout.buffer, answers)
+        else:
+            output = _save(answers, output, model.task)
+    if answers.cut:
+        say(f"Cut {answers.cut:,} of {answers.count:,} texts at {model.longest} tokens.")
+    if output and answers.count:
+        say(f"Wrote {'the first ' * bool(answers.failure)}{answers.count:,} answers to {output}.")
+    if answers.failure:
+        raise answers.failure

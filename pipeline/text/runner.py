@@ -1,0 +1,48 @@
+"""Runs a target on its GPU if that is here, and otherwise in onnxruntime."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from pipeline import tokenizer
+from pipeline.passes import cpu
+from pipeline.passes.lowering import as_reference
+from pipeline.passes.model import Model
+from pipeline.session import Session
+from pipeline.settings import DEFAULT_SEQUENCE
+from pipeline.text.batches import Arrays
+from pipeline.validate import why_not_runnable
+from pipeline.validation.target import Target
+
+_CPU_BATCH = 16
+
+
+@dataclass(frozen=True)
+class Runner:
+    name: str  # what runs, for the user
+    run: Callable[[Arrays], Arrays]
+    profiles: Sequence[Sequence[int]]
+
+
+def longest_text(target: Target) -> int:
+    """In tokens: the least of the engine's limit, the model's and its tokenizer's."""
+    built = [max(longest for _, longest in target.manifest.profiles)] if target.manifest else []
+    limits = [*built, target.signature.fixed(1), target.signature.longest, tokenizer.limit(target.tokenizer_files())]
+    return min(filter(None, limits), default=DEFAULT_SEQUENCE)
+
+
+def on_cpu(name: str, model: Model, longest: int, optimise: bool = False) -> Runner:
+    return Runner(name, functools.partial(cpu.run_checked, cpu.open_checked(model, optimise)), [(_CPU_BATCH, longest)])
+
+
+@contextmanager
+def runner_of(target: Target) -> Iterator[Runner]:
+    if target.manifest is None:
+        yield on_cpu("onnxruntime on the CPU", as_reference(target.model), longest_text(target), optimise=True)
+    elif obstacle := why_not_runnable(target):
+        name = f"the engine's reference bodies on the CPU, since {obstacle}"
+        yield on_cpu(name, as_reference(target.model), longest_text(target))
+    else:
+        with Session(target.path) as session:
+            yield Runner("the engine", session.run, target.manifest.profiles)

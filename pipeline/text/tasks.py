@@ -1,0 +1,74 @@
+"""What a model's outputs mean, and the answer that they give for one text."""
+
+import enum
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy.special import expit, softmax
+
+from pipeline.passes.model import Model
+from pipeline.plugins.errors import BertfuseError
+from pipeline.settings import LABELS
+
+if TYPE_CHECKING:
+    from tokenizers import Encoding
+
+Answer = dict[str, Any]
+
+
+class Task(enum.Enum):
+    EMBEDDING = "sentence embedding"
+    SCORE = "scoring"
+    LABEL = "sequence classification"
+    ENTITIES = "token classification"
+    SPAN = "question answering"
+
+
+def task_of(model: Model) -> Task:
+    names, shape = [tensor.name for tensor in model.graph.outputs], model.graph.outputs[0].shape or []
+    if len(names) == 2 and "start" in names[0] and "end" in names[1]:
+        return Task.SPAN
+    if len(names) == 1 and len(shape) == 2 and "embedding" in names[0]:
+        return Task.EMBEDDING
+    if len(names) == 1 and len(shape) in (2, 3) and "logits" in names[0] and isinstance(shape[-1], int):
+        return Task.ENTITIES if len(shape) == 3 else Task.SCORE if shape[1] == 1 else Task.LABEL
+    raise BertfuseError(
+        f"the outputs {names} are no answer to a text: export the model with a task head or with "
+        "--task sentence-embedding, or read its tensors through Session"
+    )
+
+
+def labels_of(model: Model) -> list[str]:
+    """A classifier's label names, or transformers' defaults for a file that has none."""
+    given = json.loads(model.metadata.get(LABELS, "[]"))
+    return given or [f"LABEL_{index}" for index in range(model.graph.outputs[0].shape[-1])]
+
+
+def score(logits: np.ndarray) -> Answer:
+    return {"score": float(expit(logits[0])), "logit": float(logits[0])}
+
+
+def label(logits: np.ndarray, labels: Sequence[str], independent: bool) -> Answer:
+    scores = (expit if independent else softmax)(logits.astype(float)).tolist()
+    best = int(logits.argmax())
+    return {"label": labels[best], "score": scores[best], "scores": dict(zip(labels, scores, strict=True))}
+
+
+def entities(logits: np.ndarray, labels: Sequence[str], text: str, encoding: "Encoding") -> Answer:
+    """Neighbouring tokens of one type are one entity, unless a B- tag starts another."""
+    scores = softmax(logits[: len(encoding)].astype(float), axis=1)
+    groups: list[tuple[str, list[int]]] = []
+    for token in np.flatnonzero(np.logical_not(encoding.special_tokens_mask)).tolist():
+        tag = labels[scores[token].argmax()]
+        kind = tag[2:] if tag.startswith(("B-", "I-")) else tag
+        if tag.startswith("B-") or not groups or groups[-1][0] != kind:
+            groups.append((kind, []))
+        groups[-1][1].append(token)
+    offsets, found = encoding.offsets, []
+    for kind, tokens in groups:
+        start, end, mean = offsets[tokens[0]][0], offsets[tokens[-1]][1], float(scores[tokens].max(1).mean())
+        if kind != "O":
+            found.append({"label": kind, "score": mean, "start": start, "end": end, "text": text[start:end]})
+    return {"entities": found}
