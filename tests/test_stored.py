@@ -1,0 +1,33 @@
+"""What users stored with a release opens in every later one. Never regenerate an archive: add one for a new format.
+
+Each holds a one-layer classifier with random weights: its export, fused file, FP8 engine and calibration cache.
+"""
+
+import platform
+import shutil
+from pathlib import Path
+
+import pytest
+
+import pipeline
+from pipeline.inspection import inspect
+from pipeline.validate import validate
+
+
+@pytest.fixture(params=sorted(Path(__file__).with_name("stored").glob("*.tar.xz")), ids=lambda path: path.name)
+def stored(request, tmp_path):
+    shutil.unpack_archive(request.param, tmp_path, filter="data")
+    return tmp_path
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the stored plugin library is for x86-64")
+def test_engine_folder_validates_and_answers(stored):
+    validate(stored / "engine", None, None)
+    with pipeline.TextModel(stored / "engine") as engine, pipeline.TextModel(stored / "model.onnx") as export:
+        assert engine.run(["one"])[0]["scores"] == pytest.approx(export.run(["one"])[0]["scores"], abs=0.01)
+
+
+def test_fused_file_builds_with_its_calibration_cache(stored):
+    settings = {"precision": "fp8", "calib_path": str(stored / "calibration.json"), "backend": "direct"}
+    folder = pipeline.compile(stored / "fused.onnx", stored / "new", batch_size=2, **settings)
+    assert inspect(folder)["plugin_nodes"] == inspect(stored / "engine")["plugin_nodes"]
