@@ -115,11 +115,12 @@ def _validate(
     settings: Settings,
     target: Annotated[Path, typer.Argument(help="An engine folder or a fused ONNX file.")] = ENGINE,
     reference: Annotated[Path | None, typer.Option(help="The unfused export, if not the recorded one.")] = None,
+    report: Annotated[Path | None, typer.Option(help="Also write the results as one .html page.")] = None,
 ) -> None:
     """Compare an engine or a fused file with the export in onnxruntime."""
     from pipeline.validate import validate
 
-    validate(target, reference, settings.min_cosine)
+    validate(target, reference, settings.min_cosine, report)
 
 
 @command("compile", "export", "fuse", "build", "validate")

@@ -22,12 +22,16 @@ from pipeline.validation.judge import Verdict
 from pipeline.validation.runners import Arrays, ModelRunner, SessionRunner, compare
 from pipeline.validation.target import Target
 
+_MOST_TAPPED_TOKENS = 1024  # every layer's output is held at once
+
 
 @dataclass(frozen=True)
 class Report:
     ran: str
     not_run: str | None
     verdicts: list[Verdict]
+    layers: list[Verdict]  # on the first feed that fails, or else the worst small one
+    failure: str | None
 
     def lines(self) -> list[str]:
         lines = [f"Ran {self.ran} on {len({verdict.feed for verdict in self.verdicts})} feeds."]
@@ -65,10 +69,9 @@ def _require_same_interface(signature: Signature, reference: Model) -> None:
         )
 
 
-def check(
-    target: Target, reference: Model, feeds: list[Feed] | None = None, least_cosine: float | None = None
+def _examine(
+    target: Target, reference: Model, feeds: list[Feed] | None, least_cosine: float | None, wants_layers: bool = False
 ) -> Report:
-    """Raises if any output leaves the reference's."""
     _require_same_interface(target.signature, reference)
     obstacle, model = why_not_runnable(target), target.model
     has_kernels = (target.path / library.NAME).exists()
@@ -96,24 +99,48 @@ def check(
             model = as_reference(model)
         compare([ModelRunner(model), ModelRunner(reference)], comparison)
 
-    if fault := next((verdict for verdict in comparison.verdicts if verdict.fault), None):
-        feed = next(feed for feed in comparison.feeds if feed.label == fault.feed)
-        layer = None
-        if any(map(ops.is_plugin, model.graph.nodes)) and not comparison.by_row:
-            layer = layers.first_divergence(model, tapped, reference, feed, comparison.least_cosine)
-        where = f" The first layer that diverges is {layer}." if layer else ""
-        hint = (
-            " If 16-bit arithmetic is the cause, build with --fp32, or set --min-cosine."
-            if comparison.least_cosine
-            else ""
-        )
-        raise BertfuseError(f"the output '{fault.output}' {fault.fault} on the feed {fault.feed}.{where}{hint}")
-    return Report(ran, not_run, comparison.verdicts)
+    fault = next((verdict for verdict in comparison.verdicts if verdict.fault), None)
+    by_layer, failure = [], None
+    if (fault or wants_layers) and any(map(ops.is_plugin, model.graph.nodes)) and not comparison.by_row:
+        known = {feed.label: feed for feed in comparison.feeds}
+        small = [verdict for verdict in comparison.verdicts if known[verdict.feed].real.size <= _MOST_TAPPED_TOKENS]
+        feed = known[(fault or max(small or comparison.verdicts, key=lambda verdict: verdict.share_of_limit)).feed]
+        by_layer = list(layers.by_layer(model, tapped, reference, feed, comparison.least_cosine))
+    if fault:
+        failure = f"the output '{fault.output}' {fault.fault} on the feed {fault.feed}."
+        if layer := next((verdict.output for verdict in by_layer if verdict.fault), None):
+            failure += f" The first layer that diverges is {layer}."
+        if comparison.least_cosine:
+            failure += " If 16-bit arithmetic is the cause, build with --fp32, or set --min-cosine."
+    return Report(ran, not_run, comparison.verdicts, by_layer, failure)
 
 
-def validate(path: Path, reference: Path | None = None, least_cosine: float | None = None) -> Report:
+def _passed(report: Report) -> Report:
+    if report.failure:
+        raise BertfuseError(report.failure)
+    return report
+
+
+def check(
+    target: Target, reference: Model, feeds: list[Feed] | None = None, least_cosine: float | None = None
+) -> Report:
+    """Raises if any output leaves the reference's."""
+    return _passed(_examine(target, reference, feeds, least_cosine))
+
+
+def validate(
+    path: Path, reference: Path | None = None, least_cosine: float | None = None, page: Path | None = None
+) -> Report:
+    """The page is written for a failure too."""
+    if page and (page.suffix.lower() != ".html" or page.is_dir()):
+        raise BertfuseError(f"--report takes a file that ends in .html, not {page}")
     target = Target.at(path)
     reference = target.find_reference(reference)
-    report = check(target, read_model(reference), least_cosine=least_cosine)
-    say("\n".join([*report.lines(), f"Passed against {reference}."]))
+    report = _examine(target, read_model(reference), None, least_cosine, wants_layers=page is not None)
+    if page:
+        from pipeline.validation.page import write_page
+
+        write_page(page, target, report, timed=why_not_runnable(target) is None)
+        say(f"Wrote {page}.")
+    say("\n".join([*_passed(report).lines(), f"Passed against {reference}."]))
     return report

@@ -110,3 +110,25 @@ def test_stock_polygraphy_commands_of_the_docs(bert_onnx, tmp_path):
     files.save_model(model, fused)
     assert (done := run()).returncode != 0
     assert "is off by" in done.stdout
+
+
+def test_page_of_an_engine_that_passes(bert_engine, tmp_path):
+    report = validate(bert_engine, page=tmp_path / "page.html")
+    assert len(report.layers) > 8
+    assert all(0 < layer.share_of_limit < 1 for layer in report.layers)
+    page = (tmp_path / "page.html").read_text()
+    assert all(part in page for part in (">passed</span>", "data:image/svg+xml", "l1_output_dense_bias"))
+    assert "http" not in page
+
+
+def test_page_of_a_failure_keeps_names_as_text(bert_onnx, tmp_path):
+    fuse(bert_onnx, target := tmp_path / "fused.onnx", Settings())
+    model = read_model(target)
+    drop_bias(nodes := {node.name: node for node in model.graph.nodes})
+    nodes["l0_output_dense"].name = "<b>$x^$ {{ 1 }}"
+    files.save_model(model, target)
+    with pytest.raises(BertfuseError, match="first layer that diverges"):
+        validate(target, page=tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert "diverges is &lt;b&gt;$x^$ {{ 1 }}." in page
+    assert "<b>" not in page

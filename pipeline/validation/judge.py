@@ -23,6 +23,7 @@ class Verdict:
     least_cosine: float | None
     largest_difference: float
     fault: str | None
+    share_of_limit: float = math.inf  # the worst error over the most that it may be
 
 
 def judge(name: str, feed: Feed, found: np.ndarray, wanted: np.ndarray, least: float | None, unpadded: bool) -> Verdict:
@@ -57,7 +58,8 @@ def judge(name: str, feed: Feed, found: np.ndarray, wanted: np.ndarray, least: f
     )
     if fault and least and has_direction:
         fault += f", where the cosine is {cosines[worst]:.4f},"
-    return Verdict(name, feed.label, float(cosines.min()) if has_direction else None, float(difference.max()), fault)
+    least_found, share = float(cosines.min()) if has_direction else None, float(errors[worst]) / max(limit, 1e-30)
+    return Verdict(name, feed.label, least_found, float(difference.max()), fault, share)
 
 
 @dataclass

@@ -1,21 +1,22 @@
-"""Finds the first plugin node whose output leaves the reference's."""
+"""Compares each plugin node's output with the reference's."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
+from polygraphy.logger import G_LOGGER
 
 from pipeline.passes.graph import is_output, made_by, original_name
 from pipeline.passes.model import Model
 from pipeline.plugins import ops
 from pipeline.plugins.launches.tokens import LAYOUT_HEADER
 from pipeline.validation.feeds import Feed
-from pipeline.validation.judge import judge
+from pipeline.validation.judge import Verdict, judge
 from pipeline.validation.runners import Arrays, ModelRunner
 
 
 def on_cpu(model: Model, feeds: Arrays) -> Arrays:
-    with ModelRunner(model) as runner:
+    with G_LOGGER.verbosity(G_LOGGER.CRITICAL), ModelRunner(model) as runner:
         return runner.infer(dict(feeds))
 
 
@@ -37,9 +38,9 @@ def _finished(total: np.ndarray, norm: np.ndarray) -> np.ndarray:
         return (values - values.mean(-1, keepdims=True)) / values.std(-1, keepdims=True) * gamma + beta
 
 
-def first_divergence(
+def by_layer(
     model: Model, run: Callable[[Model, Arrays], Arrays], reference: Model, feed: Feed, least_cosine: float | None
-) -> str | None:
+) -> Iterator[Verdict]:
     """Both models are run with their inner tensors as outputs. Fusion and lowering keep those tensors' names."""
     model, reference = model.copy(), reference.copy()
     theirs = reference.graph.tensors()
@@ -57,6 +58,4 @@ def first_divergence(
             values = _finished(values, node.attrs["own_norm"].values)
         if masked and not ops.is_plugin(node, ops.Unpack, ops.SpanLogits):
             values = _unpacked(values, found[layouts[0].name])
-        if judge(node.name, feed, values, wanted[original_name(tensor)], least_cosine, masked).fault:
-            return node.name
-    return None
+        yield judge(node.name, feed, values, wanted[original_name(tensor)], least_cosine, masked)

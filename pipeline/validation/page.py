@@ -1,0 +1,52 @@
+"""`validate`'s results as one self-contained HTML page."""
+
+import base64
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import jinja2
+import numpy as np
+from matplotlib.figure import Figure
+
+from pipeline import bench, bench_report, files, inspection
+from pipeline.console import printable
+from pipeline.validation.judge import Verdict
+from pipeline.validation.target import Target
+
+if TYPE_CHECKING:
+    from pipeline.validate import Report
+
+_SHOWN_SHARES = 1e-4, 1e4  # no error and infinite error sit at the plot's edges
+_MOST_NAMES = 50
+_SECONDS_A_SHAPE = 0.2
+
+
+def _plot(layers: Sequence[Verdict]) -> str:
+    """An SVG image, in base64."""
+    figure = Figure(figsize=(10, 5), layout="constrained")
+    axes = figure.subplots()
+    axes.semilogy(np.clip([layer.share_of_limit for layer in layers], *_SHOWN_SHARES), marker="o", markersize=3)
+    axes.axhline(1, color="firebrick", linewidth=1, label="the limit")
+    named = range(0, len(layers), -(-len(layers) // _MOST_NAMES))
+    names = [printable(layers[index].output)[:40] for index in named]
+    axes.set_xticks(named, names, rotation=90, size=8, parse_math=False)
+    axes.set_ylabel("Worst error, as a share of the limit")
+    axes.legend()
+    figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
+    return base64.b64encode(image.getvalue()).decode()
+
+
+def write_page(path: Path, target: Target, report: "Report", timed: bool) -> None:
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    page = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8")).render(
+        name=target.path.resolve().name,
+        manifest=target.manifest,
+        report=report,
+        model=inspection.describe(target.model),
+        plot=_plot(report.layers) if report.layers else None,
+        timings=bench_report.as_text(bench.bench(target.path, [], [], _SECONDS_A_SHAPE)) if timed else None,
+    )
+    with files.whole_file(path) as file:
+        file.write(page.encode(errors="replace"))
