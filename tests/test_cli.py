@@ -94,6 +94,7 @@ def test_old_tensorrt_and_cuda_mismatch_get_a_sentence(version, driver, said):
 
 def test_demoberts_flags_and_a_mistyped_one(bert_onnx, tmp_path):
     (tmp_path / "dev.json").write_text(json.dumps(list("abcdefgh")))
+    (tmp_path / "timings").write_text(json.dumps({"format": 1, "winners": {}}))
     flags = "--fp8 -b 1 --max-batch-size 2 -s 16 -w 64 -tcf timings --squad-json dev.json -n 6 --calib-path cache"
     done = bertfuse(tmp_path, "build", bert_onnx, *flags.split(), "--no-remove-input-padding")
     assert done.returncode == 0, done.stderr
