@@ -38,6 +38,11 @@ def has_one_reader(graph: gs.Graph, tensor: gs.Tensor) -> bool:
     return is_read_only_by(graph, tensor, readers(tensor)[:1])
 
 
+def is_used_once(graph: gs.Graph, tensor: gs.Tensor) -> bool:
+    """Not even its shape is read elsewhere, so it may change its form."""
+    return has_one_reader(graph, tensor) and len(tensor.outputs) == 1
+
+
 def redirect(old: gs.Tensor, new: gs.Tensor, nodes: Iterable[gs.Node] | None = None) -> None:
     """Makes these nodes, or all, read `new` in place of `old`."""
     for node in list(old.outputs if nodes is None else nodes):

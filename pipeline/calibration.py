@@ -12,10 +12,9 @@ from pipeline.passes import cpu, lowering
 from pipeline.passes.lowering import quantisation
 from pipeline.passes.model import Model
 from pipeline.plugins import ops
-from pipeline.plugins.dtypes import FLOAT32
+from pipeline.plugins.dtypes import FLOAT32, Arrays
 from pipeline.plugins.errors import BertfuseError
 
-Arrays = Mapping[str, np.ndarray]
 Show = Callable[[str, int, int], None]
 _RANKING_TOKENS = 768  # each GEMM is tried alone on about so many
 

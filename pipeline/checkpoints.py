@@ -13,7 +13,7 @@ import transformers
 
 from pipeline.console import say
 from pipeline.passes.reading import read_initializers
-from pipeline.plugins.errors import BertfuseError
+from pipeline.plugins.errors import BertfuseError, first_line
 from pipeline.settings import Settings
 
 CONFIG = "bert_config.json"
@@ -83,7 +83,7 @@ def _from_pytorch(path: Path) -> dict[str, np.ndarray]:
         state = next((state[key] for key in ("model", "state_dict") if key in state), state)
         return {name: tensor.float().numpy() for name, tensor in state.items()}
     except Exception as error:  # unpickling has no narrower errors
-        reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        reason = first_line(error)
         raise BertfuseError(f"{path} is not a state dict of plain tensors: {reason}") from error
 
 

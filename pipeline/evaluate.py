@@ -133,7 +133,7 @@ def evaluate(path: Path, data: Path, reference: Path | None = None, limit: int |
     task = _TASKS[kind](target, examples, longest)
     reference = target.find_reference(reference) if reference or target.reference else None
 
-    with runner_of(target) as runner:
+    with runner_of(target, longest) as runner:
         found = _predictions(runner, target, task, "Model")
     cut = 0 if kind is Task.SPAN else sum(bool(each.overflowing) for each in task.encodings)
     results = {"ran": runner.name, "examples": len(examples), "texts cut short": cut, "scores": task.score(found)}

@@ -15,12 +15,13 @@ from pipeline import checkpoints, files, huggingface, tokenizer
 from pipeline.console import say
 from pipeline.passes.model import Model
 from pipeline.passes.reading import read_model
+from pipeline.plugins.dtypes import Arrays
 from pipeline.plugins.errors import BertfuseError
 from pipeline.settings import LABELS, MULTI_LABEL, Settings
 from pipeline.signature import Signature
 from pipeline.validation.feeds import make_feed, odd_feed
 from pipeline.validation.judge import Comparison
-from pipeline.validation.runners import Arrays, ModelRunner, SessionRunner, compare
+from pipeline.validation.runners import ModelRunner, SessionRunner, compare
 
 OPSET = 20
 _LEAST_COSINE = 0.9999995  # an error of 1e-3 of a vector's length

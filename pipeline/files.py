@@ -48,13 +48,17 @@ def whole_file(path: Path, final: Callable[[], Path] | None = None) -> Iterator[
             partial.unlink(missing_ok=True)
 
 
+def require_not_input(path: Path, source: Path | None) -> None:
+    if source is not None and path.exists() and source.exists() and path.samefile(source):
+        raise BertfuseError(f"{path} is the input too: choose another output with -o")
+
+
 def require_onnx_target(path: Path, source: Path | None = None) -> None:
     if path.is_dir():
         raise BertfuseError(
             f"{path} is a folder: give the name of the ONNX file to write, such as {path / 'model.onnx'}"
         )
-    if source is not None and path.exists() and source.exists() and path.samefile(source):
-        raise BertfuseError(f"{path} is the input too: choose another output with -o")
+    require_not_input(path, source)
     if path.exists() and path.suffix != ".onnx":
         raise BertfuseError(f"{path} exists and is not an .onnx file: choose another output with -o")
 

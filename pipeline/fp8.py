@@ -13,6 +13,7 @@ from pipeline import calibration, files, tokenizer
 from pipeline.console import say
 from pipeline.passes import lowering
 from pipeline.passes.model import Model, constants
+from pipeline.plugins.dtypes import Arrays
 from pipeline.plugins.errors import BertfuseError
 from pipeline.settings import DEFAULT_SEQUENCE, Settings
 from pipeline.signature import MASK, Signature
@@ -41,7 +42,7 @@ def _digest(fused: Model) -> str:
     return digest.hexdigest()
 
 
-def _from_tensors(path: Path, signature: Signature, count: int) -> list[calibration.Arrays]:
+def _from_tensors(path: Path, signature: Signature, count: int) -> list[Arrays]:
     try:
         with np.load(path) as archive:
             arrays = dict(archive)
@@ -50,7 +51,7 @@ def _from_tensors(path: Path, signature: Signature, count: int) -> list[calibrat
     signature.require_names(arrays)
     arrays = {each.name: each.checked(arrays[each.name]).astype(each.dtype) for each in signature.inputs}
     rows = min(len(np.atleast_1d(array)) for array in arrays.values())
-    examples: list[calibration.Arrays] = []
+    examples: list[Arrays] = []
     for row in random.Random(0).sample(range(rows), min(count, rows)):
         example = {name: np.atleast_1d(array)[[row] * (signature.fixed(0) or 1)] for name, array in arrays.items()}
         signature.require_shapes([array.shape for array in example.values()], [])
@@ -62,7 +63,7 @@ def _from_tensors(path: Path, signature: Signature, count: int) -> list[calibrat
     return examples
 
 
-def _from_text(path: Path, fused: Model, signature: Signature, count: int) -> list[calibration.Arrays]:
+def _from_text(path: Path, fused: Model, signature: Signature, count: int) -> list[Arrays]:
     texts = [example.texts for example in read_examples(path)]
     if any("embedding" in name for name in signature.outputs):  # such a model sees each text of a pair alone
         texts = [(text,) for pair in texts for text in pair]

@@ -12,7 +12,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from transformers.utils import cached_file
 
 from pipeline import tokenizer
-from pipeline.plugins.errors import BertfuseError
+from pipeline.plugins.errors import BertfuseError, first_line
 
 # For each task: the end of its architectures' names, and its outputs.
 _HEADS = {
@@ -53,7 +53,7 @@ def _attempt(name: str, what: str, load: Callable[[], Any]) -> Any:
             raise BertfuseError(
                 f"'{name}' needs its own Python code, which bertfuse never runs: export it yourself"
             ) from error
-        reason = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        reason = first_line(error)
         raise BertfuseError(f"cannot load the {what} of '{name}' (a Hub name or a local folder): {reason}") from error
 
 

@@ -24,7 +24,7 @@ class _Answers:
         self.failure: BertfuseError | None = None
 
     def __iter__(self) -> Iterator[list[Answer]]:
-        names = ["text"] if self._model.task in (Task.EMBEDDING, Task.ENTITIES) else ["text", "text_pair"]
+        names = ["text"] if self._model.task.texts_taken == 1 else ["text", "text_pair"]
         try:
             with progress_bar() as show:
                 for chunk, answers, cut in self._model.answer_chunks(self._examples):
@@ -66,8 +66,8 @@ def _save(answers: _Answers, output: Path, task: Task) -> Path:
 
 def run(path: Path, texts: Sequence[str], query: str | None, source: Path | None, output: Path | None) -> None:
     examples = _examples(texts, query, source)
-    if source and output and source.exists() and output.exists() and output.samefile(source):
-        raise BertfuseError(f"{output} is the input too: choose another output with -o")
+    if output:
+        files.require_not_input(output, source)
     with TextModel(path) as model:
         say(f"Running on {model.runs_on}.")
         answers = _Answers(model, examples)

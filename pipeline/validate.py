@@ -11,6 +11,7 @@ from pipeline.passes.lowering import as_reference
 from pipeline.passes.model import Model
 from pipeline.passes.reading import read_model
 from pipeline.plugins import host, library, ops
+from pipeline.plugins.dtypes import Arrays
 from pipeline.plugins.errors import BertfuseError
 from pipeline.runtime import cuda
 from pipeline.runtime.executor import Executor
@@ -19,7 +20,7 @@ from pipeline.signature import Signature
 from pipeline.validation import layers
 from pipeline.validation.feeds import Feed
 from pipeline.validation.judge import Verdict
-from pipeline.validation.runners import Arrays, ModelRunner, SessionRunner, compare
+from pipeline.validation.runners import ModelRunner, SessionRunner, compare
 from pipeline.validation.target import Target
 
 _MOST_TAPPED_TOKENS = 1024  # every layer's output is held at once

@@ -1,5 +1,6 @@
 """The element types that plugins take, as each party spells them."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import ml_dtypes
@@ -13,6 +14,8 @@ class Spelling(NamedTuple):
     triton: str
     tensor_map: int  # CUtensorMapDataType
 
+
+Arrays = Mapping[str, np.ndarray]
 
 FLOAT32 = np.dtype(np.float32)
 FLOAT16 = np.dtype(np.float16)

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from pipeline.passes.graph import has_one_reader
+from pipeline.passes.graph import is_used_once
 from pipeline.passes.lowering.folder import Folder
 from pipeline.passes.match import op
 from pipeline.passes.rewrite import feeding, require, rule
@@ -12,8 +12,7 @@ from pipeline.plugins.plan import next_power_of_two
 
 
 def absorbable(fc: gs.Node, graph: gs.Graph) -> bool:
-    y = fc.outputs[0]
-    return has_one_reader(graph, y) and len(y.outputs) == 1 and fc.attrs["activation"] == "none"
+    return is_used_once(graph, fc.outputs[0]) and fc.attrs["activation"] == "none"
 
 
 @rule(op.QKVToContext(op.FC().named("fc")).named("node"))
@@ -30,7 +29,7 @@ def pad_heads(attention: gs.Node, fc: gs.Node, graph: gs.Graph, fold: Folder) ->
     heads = before["num_heads"]
     size = context.shape[-1] // heads
     extra = max(next_power_of_two(size), 16) - size
-    require(extra and has_one_reader(graph, context) and len(context.outputs) == 1, "its heads stay as they are")
+    require(extra and is_used_once(graph, context), "its heads stay as they are")
 
     def padded_rows(values: np.ndarray) -> np.ndarray:
         by_head = values.reshape(3 * heads, size, -1)

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from pipeline.passes.graph import change, has_one_reader, made_by
+from pipeline.passes.graph import change, is_used_once, made_by
 from pipeline.passes.lowering.folder import Folder
 from pipeline.plugins import ops
 from pipeline.plugins.dtypes import FLOAT8, FLOAT32, INT32
@@ -24,8 +24,8 @@ _NARROWEST = 32  # outputs: anything narrower is a task's head
 
 def _is_candidate(node: gs.Node, graph: gs.Graph) -> bool:
     x, (n, k) = node.inputs[0], ops.operands(node)["kernel"].shape
-    residual, private = made_by(x, ops.EmbLayerNorm, ops.FCSkip), made_by(x, *_GEMMS) and has_one_reader(graph, x)
-    return bool(residual or (private and len(x.outputs) == 1)) and len(x.shape) == 3 and n >= _NARROWEST and k % 16 == 0
+    residual, private = made_by(x, ops.EmbLayerNorm, ops.FCSkip), made_by(x, *_GEMMS) and is_used_once(graph, x)
+    return bool(residual or private) and len(x.shape) == 3 and n >= _NARROWEST and k % 16 == 0
 
 
 def candidates(graph: gs.Graph) -> list[gs.Node]:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.plugins.dtypes import Arrays
 from pipeline.runtime import cuda
 from pipeline.runtime.program import Program, Rounding, Staging
 from pipeline.runtime.tensors import ArrayLibrary, Torch
 
-Arrays = Mapping[str, np.ndarray]
 # A program for the GPU, or standard nodes that run on the host.
 Stage = Program | Callable[[Arrays], Arrays]
 

@@ -1,19 +1,19 @@
 """Turns texts into batches of a model's padded inputs, and the batches' outputs back into rows."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from pipeline.plugins.dtypes import Arrays
 from pipeline.plugins.errors import BertfuseError
 from pipeline.signature import IDS, MASK, POSITIONS, TYPES, Signature
 
 if TYPE_CHECKING:
     from tokenizers import Encoding, Tokenizer
 
-Arrays = Mapping[str, np.ndarray]
 Row = Sequence[np.ndarray]  # one encoding's part of each output
 
 

@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
 Text = str | tuple[str, str]
 _CHUNK_TEXTS, _CHUNK_CHARACTERS = 4096, 1 << 21
-_TEXTS_TAKEN = {Task.EMBEDDING: 1, Task.ENTITIES: 1, Task.SPAN: 2}
 
 
 class TextModel:
@@ -40,7 +39,7 @@ class TextModel:
         self._multi_label = MULTI_LABEL in target.model.metadata
         self._signature, self._tokenizer, self._tokenizing = target.signature, target.tokenizer(), threading.Lock()
         self._opened = ExitStack()
-        self._runner = self._opened.enter_context(runner_of(target))
+        self._runner = self._opened.enter_context(runner_of(target, self.longest))
         self.runs_on = self._runner.name
 
     def close(self) -> None:
@@ -56,9 +55,10 @@ class TextModel:
         """A bad example ends them, and its error comes last, so that those before it are still answered."""
         chunk: list[Example] = []
         characters, failures = 0, []
+        taken, use = self.task.texts_taken, self.task.value
         try:
             for example in examples:
-                example.require_texts(_TEXTS_TAKEN.get(self.task), self.task.value)
+                example.require_texts(taken, use)
                 chunk.append(example)
                 characters += sum(map(len, example.texts))
                 if len(chunk) == _CHUNK_TEXTS or characters > _CHUNK_CHARACTERS:

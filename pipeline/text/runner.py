@@ -9,9 +9,9 @@ from pipeline import tokenizer
 from pipeline.passes import cpu
 from pipeline.passes.lowering import as_reference
 from pipeline.passes.model import Model
+from pipeline.plugins.dtypes import Arrays
 from pipeline.session import Session
 from pipeline.settings import DEFAULT_SEQUENCE
-from pipeline.text.batches import Arrays
 from pipeline.validate import why_not_runnable
 from pipeline.validation.target import Target
 
@@ -37,12 +37,12 @@ def on_cpu(name: str, model: Model, longest: int, optimise: bool = False) -> Run
 
 
 @contextmanager
-def runner_of(target: Target) -> Iterator[Runner]:
+def runner_of(target: Target, longest: int) -> Iterator[Runner]:
     if target.manifest is None:
-        yield on_cpu("onnxruntime on the CPU", as_reference(target.model), longest_text(target), optimise=True)
+        yield on_cpu("onnxruntime on the CPU", as_reference(target.model), longest, optimise=True)
     elif obstacle := why_not_runnable(target):
         name = f"the engine's reference bodies on the CPU, since {obstacle}"
-        yield on_cpu(name, as_reference(target.model), longest_text(target))
+        yield on_cpu(name, as_reference(target.model), longest)
     else:
         with Session(target.path) as session:
             yield Runner("the engine", session.run, target.manifest.profiles)

@@ -25,6 +25,11 @@ class Task(enum.Enum):
     ENTITIES = "token classification"
     SPAN = "question answering"
 
+    @property
+    def texts_taken(self) -> int | None:
+        """None is either one text or a pair."""
+        return {Task.EMBEDDING: 1, Task.ENTITIES: 1, Task.SPAN: 2}.get(self)
+
 
 def task_of(model: Model) -> Task:
     names, shape = [tensor.name for tensor in model.graph.outputs], model.graph.outputs[0].shape or []

@@ -9,10 +9,11 @@ from polygraphy.logger import G_LOGGER
 from pipeline.passes.graph import is_output, made_by, original_name
 from pipeline.passes.model import Model
 from pipeline.plugins import ops
+from pipeline.plugins.dtypes import Arrays
 from pipeline.plugins.launches.tokens import LAYOUT_HEADER
 from pipeline.validation.feeds import Feed
 from pipeline.validation.judge import Verdict, judge
-from pipeline.validation.runners import Arrays, ModelRunner
+from pipeline.validation.runners import ModelRunner
 
 
 def on_cpu(model: Model, feeds: Arrays) -> Arrays:

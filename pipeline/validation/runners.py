@@ -2,7 +2,7 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,11 @@ from polygraphy.logger import G_LOGGER
 from pipeline.passes import cpu
 from pipeline.passes.model import Model
 from pipeline.passes.prepare import has_narrow_weights, widen
+from pipeline.plugins.dtypes import Arrays
 from pipeline.plugins.errors import BertfuseError
 from pipeline.signature import Signature
 from pipeline.validation.feeds import DISTINCT_ROWS
 from pipeline.validation.judge import Comparison
-
-Arrays = Mapping[str, np.ndarray]
 
 
 class SessionRunner(BaseRunner):
