@@ -45,6 +45,7 @@ def test_files_as_people_save_them(name, content, tmp_path):
         ("a.csv", b"text,label\nfine,1\nwell, well,0\n", "line 3 has 3 cells"),
         ("a.jsonl", b'{"text": "a"}\n{"text": \n', "line 2 is not JSON"),
         ("a.csv", b'text\n"two\nlines"\n"stray\nnext\n', "line 4 opens a quote"),
+        ("a.csv", b"query,text\nwhen,at seven\n", "both 'text' and 'query'"),
         ("a.jsonl", b'{"words": "a"}', "line 1 has no text"),
         ("a.txt", "café".encode("cp1252"), "not UTF-8"),
         ("a.txt", "cafe".encode("utf-16-le"), "not UTF-8"),

@@ -102,6 +102,15 @@ def test_scores_of_pairs_equal_the_pipelines(config, tmp_path):
         )
 
 
+def test_half_of_a_pair_is_refused_by_a_reranker_but_embedded(embedder, tmp_path):
+    reranker = fused_file(models.save(tmp_path, "bert", "ForSequenceClassification", num_labels=1))
+    (source := tmp_path / "in.csv").write_text("query,document\nwhen,at seven\n")
+    with pytest.raises(BertfuseError, match="line 2 has the column 'query' but no second text"):
+        run(reranker, [], None, source, tmp_path / "out.jsonl")
+    run(embedder[0], [], None, source, tmp_path / "out.jsonl")
+    assert json.loads((tmp_path / "out.jsonl").read_text())["text"] == "when"
+
+
 def test_entities_equal_the_pipelines(tmp_path):
     labels = dict(enumerate(["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]))
     folder = models.save(tmp_path, "bert", "ForTokenClassification", id2label=labels)

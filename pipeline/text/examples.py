@@ -17,7 +17,8 @@ STDIN = Path("standard input")
 MAX_BYTES = 256 << 20  # of a file that is read whole
 MAX_CHARACTERS = 1 << 20  # of one text
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # undecodable bytes arrive as surrogates
-_FIRST = ("text", "sentence", "sentence1", "text1", "texta", "question", "query", "premise")
+_OPENS_PAIR = ("sentence1", "text1", "texta", "question", "query", "premise")
+_FIRST = ("text", "sentence", *_OPENS_PAIR)
 _SECOND = ("textpair", "sentence2", "text2", "textb", "context", "passage", "hypothesis")
 _TARGET = ("label", "score", "target", "similarity")
 _COUNTS = {1: "one text", 2: "a pair of texts"}
@@ -31,12 +32,19 @@ class Example:
     where: str
     texts: tuple[str, ...]  # one, or a pair
     target: Any = None  # a label, a score, or the list of a question's right answers
+    column: str = "text"  # that the first text came from
 
     def __post_init__(self) -> None:
         for text in self.texts:
             _require_text(self.where, text)
 
     def require_texts(self, count: int | None, use: str) -> None:
+        """With no count, either will do, but not half of a pair."""
+        if count is None and len(self.texts) == 1 and self.column in _OPENS_PAIR:
+            raise BertfuseError(
+                f"{self.where} has the column '{self.column}' but no second text: name that one text_pair or, "
+                f"if there is none, rename '{self.column}' to text"
+            )
         if count and len(self.texts) != count:
             raise BertfuseError(f"{self.where} has {_COUNTS[len(self.texts)]}, but {use} takes {_COUNTS[count]}")
 
@@ -57,6 +65,11 @@ def _from_record(where: str, record: Any) -> Example:
     if isinstance(record, str):
         return Example(where, (record,))
     fields = {_plain(name): value for name, value in record.items()} if isinstance(record, Mapping) else {}
+    if len(firsts := [name for name in _FIRST if name in fields]) > 1:
+        raise BertfuseError(
+            f"{where} has both '{firsts[0]}' and '{firsts[1]}', and either could be the text: "
+            "name a pair text and text_pair, or rename the column that is not wanted"
+        )
     first, second, target = (
         next((fields[n] for n in names if n in fields), None) for names in (_FIRST, _SECOND, _TARGET)
     )
@@ -64,7 +77,7 @@ def _from_record(where: str, record: Any) -> Example:
         raise BertfuseError(f"{where} has an empty text: fill it in, or remove the row")
     if not isinstance(first, str) or not isinstance(second, str | None):
         raise BertfuseError(f"{where} has no text: {_NAMING}")
-    return Example(where, (first,) if second is None else (first, second), target)
+    return Example(where, (first,) if second is None else (first, second), target, firsts[0])
 
 
 def from_values(values: Iterable[Any]) -> Iterator[Example]:
