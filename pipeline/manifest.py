@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from pipeline.plugins.errors import BertfuseError
+from pipeline.plugins.errors import BertfuseError, require_format
 from pipeline.signature import Input, Signature
 
 FORMAT = 1
@@ -48,10 +48,7 @@ class Manifest:
             raise BertfuseError(f"{folder} {found}: make an engine folder with `bertfuse build`")
         try:
             fields = json.loads(path.read_bytes())
-            if fields["format"] > FORMAT:
-                raise BertfuseError(
-                    f"{folder} has format {fields['format']}, this release reads {FORMAT}: upgrade bertfuse"
-                )
+            require_format(folder, fields["format"], FORMAT)
             inputs = [Input(**each) for each in fields["signature"]["inputs"]]
             return Manifest(**{**fields, "signature": Signature(**{**fields["signature"], "inputs": inputs})})
         except (ValueError, KeyError, TypeError) as error:

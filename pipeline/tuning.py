@@ -15,7 +15,7 @@ from pipeline.passes.rewrite import feeding
 from pipeline.plugins import cache, host, ops
 from pipeline.plugins.compiler import compile_all, job_of
 from pipeline.plugins.dtypes import FLOAT16, FLOAT32
-from pipeline.plugins.errors import BertfuseError
+from pipeline.plugins.errors import BertfuseError, require_format
 from pipeline.plugins.launches import plan_of, tiles
 from pipeline.plugins.launches.tiles import Problem, Tile
 from pipeline.plugins.target import Target
@@ -48,8 +48,7 @@ class TimingCache:
     def _read(self) -> dict[str, str]:
         try:
             content = json.loads(self._path.read_bytes())
-            if content["format"] > FORMAT:
-                raise ValueError(f"it has format {content['format']}, and this release reads {FORMAT}")
+            require_format(self._path, content["format"], FORMAT)
             return dict(content["winners"])
         except FileNotFoundError:
             return {}
