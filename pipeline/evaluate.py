@@ -13,7 +13,7 @@ from pipeline.console import progress_bar
 from pipeline.passes.reading import read_model
 from pipeline.plugins.errors import BertfuseError
 from pipeline.text import squad
-from pipeline.text.batches import Batch, Row, batches_of, encode, rows_of
+from pipeline.text.batches import Batch, Row, batches_of, count_cut, encode, rows_of
 from pipeline.text.examples import Example, read_examples
 from pipeline.text.runner import Runner, longest_text, on_cpu, runner_of
 from pipeline.text.tasks import Task, labels_of, task_of
@@ -135,7 +135,7 @@ def evaluate(path: Path, data: Path, reference: Path | None = None, limit: int |
 
     with runner_of(target, longest) as runner:
         found = _predictions(runner, target, task, "Model")
-    cut = 0 if kind is Task.SPAN else sum(bool(each.overflowing) for each in task.encodings)
+    cut = 0 if kind is Task.SPAN else count_cut(task.encodings, longest)
     results = {"ran": runner.name, "examples": len(examples), "texts cut short": cut, "scores": task.score(found)}
     if reference:
         wanted = _predictions(on_cpu("the reference", read_model(reference), longest), target, task, "Reference")

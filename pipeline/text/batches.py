@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -19,7 +20,7 @@ Row = Sequence[np.ndarray]  # one encoding's part of each output
 
 @dataclass(frozen=True)
 class Batch:
-    indices: list[int]
+    indices: np.ndarray  # of its rows' encodings
     feeds: Arrays
 
 
@@ -39,14 +40,22 @@ def encode(
         tokenizer.no_truncation()
 
 
+def _lengths(encodings: Sequence["Encoding"]) -> np.ndarray:
+    return np.fromiter(map(len, encodings), int, len(encodings))
+
+
+def count_cut(encodings: Sequence["Encoding"], longest: int) -> int:
+    return sum(bool(encodings[row].overflowing) for row in np.flatnonzero(_lengths(encodings) == longest).tolist())
+
+
 def feeds_of(signature: Signature, encodings: Sequence["Encoding"]) -> dict[str, np.ndarray]:
     """Padded on the right. A model with a fixed batch size gets the rows repeated."""
-    rows = [encodings[row % len(encodings)] for row in range(signature.fixed(0) or len(encodings))]
-    lengths = np.array(list(map(len, rows)))
+    rows = [encodings[row % len(encodings)] for row in range(size)] if (size := signature.fixed(0)) else encodings
+    lengths = _lengths(rows)
     real = np.arange(signature.fixed(1) or lengths.max()) < lengths[:, None]
     by_role: dict[str, Callable[[], np.ndarray | int]] = {
-        IDS: lambda: np.fromiter(chain.from_iterable(row.ids for row in rows), int),
-        TYPES: lambda: np.fromiter(chain.from_iterable(row.type_ids for row in rows), int),
+        IDS: lambda: np.fromiter(chain.from_iterable(map(attrgetter("ids"), rows)), int, lengths.sum()),
+        TYPES: lambda: np.fromiter(chain.from_iterable(map(attrgetter("type_ids"), rows)), int, lengths.sum()),
         POSITIONS: lambda: real.nonzero()[1],
         MASK: lambda: 1,
     }
@@ -61,11 +70,11 @@ def feeds_of(signature: Signature, encodings: Sequence["Encoding"]) -> dict[str,
 
 def batches_of(signature: Signature, profiles: Sequence[Sequence[int]], encodings: Sequence["Encoding"]) -> list[Batch]:
     """Longest first, each as large as a profile allows."""
-    order, batches, start = np.argsort([-len(encoding) for encoding in encodings], kind="stable").tolist(), [], 0
+    order, batches, start = np.argsort(-_lengths(encodings), kind="stable"), [], 0
     while start < len(order):
         size = signature.fixed(0) or max(most for most, longest in profiles if len(encodings[order[start]]) <= longest)
         indices, start = order[start : start + size], start + size
-        batches.append(Batch(indices, feeds_of(signature, [encodings[index] for index in indices])))
+        batches.append(Batch(indices, feeds_of(signature, [encodings[index] for index in indices.tolist()])))
     return batches
 
 
@@ -74,5 +83,16 @@ def rows_of(run: Callable[[Arrays], Arrays], outputs: Sequence[str], batches: It
     rows: dict[int, Row] = {}
     for batch in batches:
         results = run(batch.feeds)
-        rows.update(zip(batch.indices, zip(*(results[name] for name in outputs), strict=True), strict=False))
+        rows.update(zip(batch.indices.tolist(), zip(*(results[name] for name in outputs), strict=True), strict=False))
     return [rows[index] for index in range(len(rows))]
+
+
+def table_of(run: Callable[[Arrays], Arrays], output: str, batches: Iterable[Batch], rows: int) -> np.ndarray:
+    """An output that has one vector for each encoding, in their order."""
+    table = np.empty((0, 0), np.float32)
+    for batch in batches:
+        vectors = run(batch.feeds)[output]
+        if not len(table):  # exports need not declare the width
+            table = np.empty((rows, vectors.shape[1]), vectors.dtype)
+        table[batch.indices] = vectors[: len(batch.indices)]
+    return table

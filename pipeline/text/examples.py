@@ -16,7 +16,7 @@ from pipeline.plugins.errors import BertfuseError
 STDIN = Path("standard input")
 MAX_BYTES = 256 << 20  # of a file that is read whole
 MAX_CHARACTERS = 1 << 20  # of one text
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # undecodable bytes arrive as surrogates
+_UNDECODED = re.compile("[\ud800-\udfff]")  # undecodable bytes arrive as surrogates
 _OPENS_PAIR = ("sentence1", "text1", "texta", "question", "query", "premise")
 _FIRST = ("text", "sentence", *_OPENS_PAIR)
 _SECOND = ("textpair", "sentence2", "text2", "textb", "context", "passage", "hypothesis")
@@ -27,7 +27,7 @@ _HEADER_WITHIN = 10  # rows: spreadsheets often have a title above it
 _SAMPLE = 200  # lines that show a CSV file's delimiter
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # a frozen one takes three times as long to make, and there is one for each row
 class Example:
     where: str
     texts: tuple[str, ...]  # one, or a pair
@@ -52,7 +52,7 @@ class Example:
 def _require_text(where: str, text: str) -> None:
     if len(text) > MAX_CHARACTERS:
         raise BertfuseError(f"{where} is longer than {MAX_CHARACTERS:,} characters, which is the limit: split it")
-    if _NOT_TEXT.search(text):
+    if "\0" in text or (not text.isascii() and _UNDECODED.search(text)):
         raise BertfuseError(f"{where} is not UTF-8 text: save it as UTF-8")
 
 
@@ -83,10 +83,12 @@ def _from_record(where: str, record: Any) -> Example:
 def from_values(values: Iterable[Any]) -> Iterator[Example]:
     """Each value is a text or a pair of them."""
     for number, value in enumerate(values, 1):
-        texts = tuple(value) if isinstance(value, tuple | list) else (value,)
-        if len(texts) not in _COUNTS or not all(isinstance(text, str) for text in texts):
+        if isinstance(value, str):
+            yield Example(f"text {number}", (value,))
+        elif isinstance(value, tuple | list) and len(value) in _COUNTS and all(isinstance(v, str) for v in value):
+            yield Example(f"text {number}", tuple(value))
+        else:
             raise BertfuseError(f"text {number} is neither a string nor a pair of strings, but {value!r:.60}")
-        yield Example(f"text {number}", texts)
 
 
 def _lines(path: Path) -> Iterator[str]:

@@ -4,10 +4,11 @@ import itertools
 import os
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -16,7 +17,7 @@ import numpy as np
 from pipeline.plugins.errors import BertfuseError
 from pipeline.settings import MULTI_LABEL
 from pipeline.text import squad, tasks
-from pipeline.text.batches import Batch, Row, batches_of, encode, rows_of
+from pipeline.text.batches import Batch, batches_of, count_cut, encode, rows_of, table_of
 from pipeline.text.examples import Example, from_values
 from pipeline.text.runner import longest_text, runner_of
 from pipeline.text.tasks import Answer, Task
@@ -27,6 +28,16 @@ if TYPE_CHECKING:
 
 Text = str | tuple[str, str]
 _CHUNK_TEXTS, _CHUNK_CHARACTERS = 4096, 1 << 21
+_CHUNKS_AHEAD = 2  # one is in the tokenizer's own threads while Python batches the other
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    examples: list[Example]
+    encodings: list["Encoding"]
+    windows: list[list["Encoding"]]  # the encodings of each question, if these are questions
+    batches: list[Batch]
+    cut: int
 
 
 class TextModel:
@@ -68,52 +79,65 @@ class TextModel:
             failures.append(error)
         yield from filter(None, [chunk, *failures])
 
-    def _prepare(
-        self, chunk: list[Example] | BertfuseError
-    ) -> tuple[list[Example], list[list["Encoding"]], list[Batch]]:
-        """The examples, each one's windows, and the batches of those."""
+    def _prepare(self, chunk: list[Example] | BertfuseError) -> _Prepared:
         if isinstance(chunk, BertfuseError):
             raise chunk
         with self._tokenizing:
             if self.task is Task.SPAN:
                 windows = squad.windows_of(self._tokenizer, chunk, self.longest)
+                encodings, cut = [*itertools.chain(*windows)], 0
             else:
                 texts = [example.texts for example in chunk]
-                windows = [
-                    [e] for e in encode(self._tokenizer, texts, self.longest, offsets=self.task is Task.ENTITIES)
-                ]
-        return chunk, windows, batches_of(self._signature, self._runner.profiles, [*itertools.chain(*windows)])
+                encodings = encode(self._tokenizer, texts, self.longest, offsets=self.task is Task.ENTITIES)
+                windows, cut = [], count_cut(encodings, self.longest)
+        return _Prepared(chunk, encodings, windows, batches_of(self._signature, self._runner.profiles, encodings), cut)
 
-    def _answer(self, example: Example, windows: Sequence["Encoding"], rows: Iterator[Row]) -> Answer:
-        if self.task is Task.SPAN:
-            return asdict(squad.best_span(example.texts[1], [(window, next(rows)) for window in windows]))
-        (values,) = next(rows)
+    def _prepared(self, examples: Iterable[Example]) -> Iterator[_Prepared]:
+        """The next chunks are tokenised while the caller runs one."""
+        jobs: deque[Future[_Prepared]] = deque()
+        with ThreadPoolExecutor(_CHUNKS_AHEAD) as pool:
+            for chunk in self._chunks(examples):
+                jobs.append(pool.submit(self._prepare, chunk))
+                if len(jobs) > _CHUNKS_AHEAD:
+                    yield jobs.popleft().result()
+            while jobs:
+                yield jobs.popleft().result()
+
+    def _answers(self, chunk: _Prepared) -> list[Answer]:
+        if self.task in (Task.SPAN, Task.ENTITIES):
+            rows = iter(rows_of(self._runner.run, self._signature.outputs, chunk.batches))
+            if self.task is Task.SPAN:
+                return [
+                    asdict(squad.best_span(example.texts[1], [(window, next(rows)) for window in windows]))
+                    for example, windows in zip(chunk.examples, chunk.windows, strict=True)
+                ]
+            return [
+                tasks.entities(logits, self._labels, example.texts[0], encoding)
+                for (logits,), example, encoding in zip(rows, chunk.examples, chunk.encodings, strict=True)
+            ]
+        table = table_of(self._runner.run, self._signature.outputs[0], chunk.batches, len(chunk.examples))
         if self.task is Task.EMBEDDING:
-            return {"embedding": values}
-        if self.task is Task.ENTITIES:
-            return tasks.entities(values, self._labels, example.texts[0], windows[0])
-        return tasks.score(values) if self.task is Task.SCORE else tasks.label(values, self._labels, self._multi_label)
+            return [{"embedding": vector} for vector in table]
+        return tasks.scores(table) if self.task is Task.SCORE else tasks.classes(table, self._labels, self._multi_label)
 
     def answer_chunks(self, examples: Iterable[Example]) -> Iterator[tuple[list[Example], list[Answer], int]]:
-        """Examples, their answers, and how many of them were cut. The next chunk is tokenised while one runs."""
-        with ThreadPoolExecutor(1) as pool:
-            jobs = (pool.submit(self._prepare, chunk) for chunk in self._chunks(examples))
-            for job, _ in itertools.pairwise(itertools.chain(jobs, [None])):
-                assert job
-                chunk, windows, batches = job.result()
-                rows = iter(rows_of(self._runner.run, self._signature.outputs, batches))
-                cut = 0 if self.task is Task.SPAN else sum(bool(own[0].overflowing) for own in windows)
-                yield chunk, [self._answer(*each, rows) for each in zip(chunk, windows, strict=True)], cut
+        """Examples, their answers, and how many of them were cut."""
+        for chunk in self._prepared(examples):
+            yield chunk.examples, self._answers(chunk), chunk.cut
+
+    def _prepared_texts(self, texts: Iterable[Text]) -> Iterator[_Prepared]:
+        if isinstance(texts, str):
+            raise BertfuseError("the texts must be a list or another iterable: put a single text in a list")
+        for chunk in self._prepared(from_values(texts)):
+            if chunk.cut:
+                where = f"{chunk.examples[0].where} to {chunk.examples[-1].where}"
+                warnings.warn(f"{chunk.cut} of the texts from {where} were cut at {self.longest} tokens", stacklevel=3)
+            yield chunk
 
     def stream(self, texts: Iterable[Text]) -> Iterator[Answer]:
         """One answer for each text or pair, in order."""
-        if isinstance(texts, str):
-            raise BertfuseError("the texts must be a list or another iterable: put a single text in a list")
-        for chunk, answers, cut in self.answer_chunks(from_values(texts)):
-            if cut:
-                where = f"{chunk[0].where} to {chunk[-1].where}"
-                warnings.warn(f"{cut} of the texts from {where} were cut at {self.longest} tokens", stacklevel=2)
-            yield from answers
+        for chunk in self._prepared_texts(texts):
+            yield from self._answers(chunk)
 
     def run(self, texts: Iterable[Text]) -> list[Answer]:
         return list(self.stream(texts))
@@ -122,4 +146,12 @@ class TextModel:
         """One row for each text."""
         if self.task is not Task.EMBEDDING:
             raise BertfuseError(f"this is a {self.task.value} model, which gives no embeddings: use run()")
-        return np.array([answer["embedding"] for answer in self.stream(texts)])
+        texts = texts if isinstance(texts, str | list) else list(texts)
+
+        def batches() -> Iterator[Batch]:
+            done = 0
+            for chunk in self._prepared_texts(texts):
+                yield from (Batch(done + batch.indices, batch.feeds) for batch in chunk.batches)
+                done += len(chunk.examples)
+
+        return table_of(self._runner.run, self._signature.outputs[0], batches(), len(texts))

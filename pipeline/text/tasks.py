@@ -51,14 +51,17 @@ def labels_of(model: Model) -> list[str]:
     return given or [f"LABEL_{index}" for index in range(model.graph.outputs[0].shape[-1])]
 
 
-def score(logits: np.ndarray) -> Answer:
-    return {"score": float(expit(logits[0])), "logit": float(logits[0])}
+def scores(logits: np.ndarray) -> list[Answer]:
+    values = logits[:, 0].astype(float)
+    return [{"score": a, "logit": b} for a, b in zip(expit(values).tolist(), values.tolist(), strict=True)]
 
 
-def label(logits: np.ndarray, labels: Sequence[str], independent: bool) -> Answer:
-    scores = (expit if independent else softmax)(logits.astype(float)).tolist()
-    best = int(logits.argmax())
-    return {"label": labels[best], "score": scores[best], "scores": dict(zip(labels, scores, strict=True))}
+def classes(logits: np.ndarray, labels: Sequence[str], independent: bool) -> list[Answer]:
+    rows = expit(logits.astype(float)) if independent else softmax(logits.astype(float), axis=1)
+    return [
+        {"label": labels[best], "score": row[best], "scores": dict(zip(labels, row, strict=True))}
+        for row, best in zip(rows.tolist(), logits.argmax(1).tolist(), strict=True)
+    ]
 
 
 def entities(logits: np.ndarray, labels: Sequence[str], text: str, encoding: "Encoding") -> Answer:
