@@ -59,7 +59,10 @@ def _cosines(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def _answering(target: Target, examples: list[Example], longest: int) -> _Task:
     if other := next((example for example in examples if not isinstance(example.target, list)), None):
         raise BertfuseError(f"{other.where} has no list of answers: this model is scored on SQuAD's JSON")
-    windows = squad.windows_of(target.tokenizer(), examples, longest)
+    tokenizer = target.tokenizer()
+    for example in examples:
+        squad.require_short_question(tokenizer, example, longest)
+    windows = squad.windows_of(tokenizer, [example.texts for example in examples], longest)
     may_abstain = any(not example.target for example in examples)
 
     def predict(rows: list[Row]) -> list[str]:

@@ -30,7 +30,7 @@ class _Answers:
                 for chunk, answers, cut in self._model.answer_chunks(self._examples):
                     self.count, self.cut = self.count + len(chunk), self.cut + cut
                     show(f"{self.count:,} texts", self.count, None)
-                    texts = (dict(itertools.zip_longest(names, example.texts)) for example in chunk)
+                    texts = (dict(itertools.zip_longest(names, own)) for own in chunk)
                     yield [own | answer for own, answer in zip(texts, answers, strict=True)]
         except BertfuseError as error:
             self.failure = error

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -32,10 +32,18 @@ _CHUNKS_AHEAD = 2  # one is in the tokenizer's own threads while Python batches 
 
 
 @dataclass(frozen=True)
+class _Chunk:
+    """Examples as columns. Kept as objects, they would set off full garbage collections that double the host's time."""
+
+    wheres: list[str] = field(default_factory=list)
+    texts: list[tuple[str, ...]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class _Prepared:
-    examples: list[Example]
-    encodings: list["Encoding"]
-    windows: list[list["Encoding"]]  # the encodings of each question, if these are questions
+    wheres: list[str]
+    texts: list[tuple[str, ...]]
+    windows: list[list["Encoding"]]  # each text's encodings, if its answer needs their offsets
     batches: list[Batch]
     cut: int
 
@@ -62,35 +70,42 @@ class TextModel:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _chunks(self, examples: Iterable[Example]) -> Iterator[list[Example] | BertfuseError]:
+    def _chunks(self, examples: Iterable[Example]) -> Iterator[_Chunk | BertfuseError]:
         """A bad example ends them, and its error comes last, so that those before it are still answered."""
-        chunk: list[Example] = []
-        characters, failures = 0, []
+        chunk, characters, failures = _Chunk(), 0, []
         taken, use = self.task.texts_taken, self.task.value
         try:
             for example in examples:
-                example.require_texts(taken, use)
-                chunk.append(example)
+                if len(example.texts) != taken:
+                    example.require_texts(taken, use)
+                if self.task is Task.SPAN:
+                    with self._tokenizing:
+                        squad.require_short_question(self._tokenizer, example, self.longest)
+                chunk.wheres.append(example.where)
+                chunk.texts.append(example.texts)
                 characters += sum(map(len, example.texts))
-                if len(chunk) == _CHUNK_TEXTS or characters > _CHUNK_CHARACTERS:
+                if len(chunk.texts) == _CHUNK_TEXTS or characters > _CHUNK_CHARACTERS:
                     yield chunk
-                    chunk, characters = [], 0
+                    chunk, characters = _Chunk(), 0
         except BertfuseError as error:
             failures.append(error)
-        yield from filter(None, [chunk, *failures])
+        if chunk.texts:
+            yield chunk
+        yield from failures
 
-    def _prepare(self, chunk: list[Example] | BertfuseError) -> _Prepared:
+    def _prepare(self, chunk: _Chunk | BertfuseError) -> _Prepared:
         if isinstance(chunk, BertfuseError):
             raise chunk
         with self._tokenizing:
             if self.task is Task.SPAN:
-                windows = squad.windows_of(self._tokenizer, chunk, self.longest)
+                windows = squad.windows_of(self._tokenizer, chunk.texts, self.longest)
                 encodings, cut = [*itertools.chain(*windows)], 0
             else:
-                texts = [example.texts for example in chunk]
-                encodings = encode(self._tokenizer, texts, self.longest, offsets=self.task is Task.ENTITIES)
-                windows, cut = [], count_cut(encodings, self.longest)
-        return _Prepared(chunk, encodings, windows, batches_of(self._signature, self._runner.profiles, encodings), cut)
+                offsets = self.task is Task.ENTITIES
+                encodings = encode(self._tokenizer, chunk.texts, self.longest, offsets=offsets)
+                windows, cut = [[each] for each in encodings] if offsets else [], count_cut(encodings, self.longest)
+        batches = batches_of(self._signature, self._runner.profiles, encodings)
+        return _Prepared(chunk.wheres, chunk.texts, windows, batches, cut)
 
     def _prepared(self, examples: Iterable[Example]) -> Iterator[_Prepared]:
         """The next chunks are tokenised while the caller runs one."""
@@ -108,29 +123,29 @@ class TextModel:
             rows = iter(rows_of(self._runner.run, self._signature.outputs, chunk.batches))
             if self.task is Task.SPAN:
                 return [
-                    asdict(squad.best_span(example.texts[1], [(window, next(rows)) for window in windows]))
-                    for example, windows in zip(chunk.examples, chunk.windows, strict=True)
+                    asdict(squad.best_span(context, [(window, next(rows)) for window in windows]))
+                    for (_, context), windows in zip(chunk.texts, chunk.windows, strict=True)
                 ]
             return [
-                tasks.entities(logits, self._labels, example.texts[0], encoding)
-                for (logits,), example, encoding in zip(rows, chunk.examples, chunk.encodings, strict=True)
+                tasks.entities(logits, self._labels, text, encoding)
+                for (logits,), (text,), (encoding,) in zip(rows, chunk.texts, chunk.windows, strict=True)
             ]
-        table = table_of(self._runner.run, self._signature.outputs[0], chunk.batches, len(chunk.examples))
+        table = table_of(self._runner.run, self._signature.outputs[0], chunk.batches, len(chunk.texts))
         if self.task is Task.EMBEDDING:
             return [{"embedding": vector} for vector in table]
         return tasks.scores(table) if self.task is Task.SCORE else tasks.classes(table, self._labels, self._multi_label)
 
-    def answer_chunks(self, examples: Iterable[Example]) -> Iterator[tuple[list[Example], list[Answer], int]]:
-        """Examples, their answers, and how many of them were cut."""
+    def answer_chunks(self, examples: Iterable[Example]) -> Iterator[tuple[list[tuple[str, ...]], list[Answer], int]]:
+        """Texts, their answers, and how many of them were cut."""
         for chunk in self._prepared(examples):
-            yield chunk.examples, self._answers(chunk), chunk.cut
+            yield chunk.texts, self._answers(chunk), chunk.cut
 
     def _prepared_texts(self, texts: Iterable[Text]) -> Iterator[_Prepared]:
         if isinstance(texts, str):
             raise BertfuseError("the texts must be a list or another iterable: put a single text in a list")
         for chunk in self._prepared(from_values(texts)):
             if chunk.cut:
-                where = f"{chunk.examples[0].where} to {chunk.examples[-1].where}"
+                where = f"{chunk.wheres[0]} to {chunk.wheres[-1]}"
                 warnings.warn(f"{chunk.cut} of the texts from {where} were cut at {self.longest} tokens", stacklevel=3)
             yield chunk
 
@@ -152,6 +167,6 @@ class TextModel:
             done = 0
             for chunk in self._prepared_texts(texts):
                 yield from (Batch(done + batch.indices, batch.feeds) for batch in chunk.batches)
-                done += len(chunk.examples)
+                done += len(chunk.texts)
 
         return table_of(self._runner.run, self._signature.outputs[0], batches(), len(texts))

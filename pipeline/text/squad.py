@@ -31,15 +31,21 @@ class Span:
     no_answer: bool = True  # the model prefers token 0, which SQuAD 2 models use to abstain
 
 
-def windows_of(tokenizer: "Tokenizer | None", examples: Sequence[Example], longest: int) -> list[list["Encoding"]]:
-    """Each question with overlapping parts of its context."""
+def _window(longest: int) -> tuple[int, int]:
+    """Its length, and its overlap with the next."""
     length = min(longest, _WINDOW)
-    overlap = length * _OVERLAP // _WINDOW
-    most = length - overlap - _MOST_SPECIAL_TOKENS
-    for example, question in zip(examples, encode(tokenizer, [e.texts[:1] for e in examples], length), strict=True):
-        if len(question) > most:
-            raise BertfuseError(f"{example.where} has a question of more than {most} tokens: is it the context?")
-    return [[first, *first.overflowing] for first in encode(tokenizer, [e.texts for e in examples], length, overlap)]
+    return length, length * _OVERLAP // _WINDOW
+
+
+def require_short_question(tokenizer: "Tokenizer | None", example: Example, longest: int) -> None:
+    length, overlap = _window(longest)
+    if len(encode(tokenizer, [example.texts[:1]], length)[0]) > (most := length - overlap - _MOST_SPECIAL_TOKENS):
+        raise BertfuseError(f"{example.where} has a question of more than {most} tokens: is it the context?")
+
+
+def windows_of(tokenizer: "Tokenizer | None", pairs: Sequence[tuple[str, ...]], longest: int) -> list[list["Encoding"]]:
+    """Each question with overlapping parts of its context."""
+    return [[first, *first.overflowing] for first in encode(tokenizer, pairs, *_window(longest))]
 
 
 def best_span(context: str, windows: Iterable[tuple["Encoding", Row]]) -> Span:
