@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import onnx_graphsurgeon as gs
 
-from pipeline.passes import canonical
+from pipeline.passes import canonical, qdq, trained
 from pipeline.passes.fusions import attention, embedding, fc, heads, skip_layer_norm
 from pipeline.passes.model import Model
 from pipeline.passes.names import assign_names
@@ -66,7 +66,9 @@ def fuse_model(model: Model) -> None:
         return
     graph = model.graph
     prepare(graph)
-    probe, ledger = Probe(graph), Ledger()
+    ledger = Ledger()
+    stripped = qdq.strip(graph, ledger)
+    probe = Probe(graph)
     reasons: dict[str, str] = {}
     for rules in _STAGES:
         declined = rewrite(graph, rules, probe=probe, ledger=ledger)
@@ -76,7 +78,19 @@ def fuse_model(model: Model) -> None:
         for node in graph.nodes
         if node.op in LEFTOVERS and node.outputs[0].name in reasons
     ]
+    ranges = trained.ranges_of_nodes(graph, probe, stripped.ranges)
     drop_identities(graph)
     _annotate(graph, probe)
     weights = {name: asdict(origin) for name, origin in assign_names(graph, ledger).items()}
+    carried = trained.input_ranges(model)  # from a checkpoint
+    trained.store(model, {node.name: found or carried.get(node.name) for node, found in ranges}, stripped.dropped)
     model.metadata[RECORD] = json.dumps({"format": FORMAT, "leftovers": leftovers, "weights": weights})
+
+
+def without_rounding(export: Model) -> Model | None:
+    """What the fused form of this export is meant to compute, if that is not the export's own result."""
+    if record_of(export) is not None or not any(node.op == "QuantizeLinear" for node in export.graph.nodes):
+        return None
+    model = export.copy()
+    prepare(model.graph)
+    return model if qdq.strip(model.graph, Ledger()).dropped else None

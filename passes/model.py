@@ -41,7 +41,11 @@ class Model:
 
     def to_proto(self, with_body: Callable[[gs.Node], bool] = lambda node: True) -> tuple[onnx.ModelProto, Weights]:
         """A skeleton whose large weights are graph inputs, and their values. Plugin nodes get their functions."""
-        heavy = [tensor for tensor in constants(self.graph) if tensor.values.nbytes > HEAVY_BYTES]
+        heavy = [
+            tensor
+            for tensor in constants(self.graph)
+            if tensor.values.nbytes > HEAVY_BYTES or _is_packed(tensor.values)
+        ]
         weights = {tensor.name: tensor.values for tensor in heavy}
         try:
             for tensor in heavy:
@@ -58,6 +62,8 @@ class Model:
         for index in reversed(range(len(skeleton.graph.initializer))):
             if skeleton.graph.initializer[index].name in weights:
                 del skeleton.graph.initializer[index]
+        for name in [name for name, values in weights.items() if _is_packed(values)]:
+            skeleton.graph.initializer.append(onnx.numpy_helper.from_array(weights.pop(name), name))
         declare(skeleton, weights)
         skeleton.ir_version = max(_IR_WITH_OVERLOADS, onnx.helper.find_min_ir_version_for(imports, True))
         onnx.helper.set_model_props(skeleton, self.metadata)
@@ -80,6 +86,11 @@ class Model:
     def copy(self) -> "Model":
         """A graph to edit freely. The weights' memory is shared."""
         return Model.from_proto(*self.to_proto(lambda node: False))
+
+
+def _is_packed(values: np.ndarray) -> bool:
+    """A file holds several such values in a byte, and an array one."""
+    return values.dtype.name.removeprefix("u").split("_")[0] in ("int2", "int4", "float4")
 
 
 def declare(skeleton: onnx.ModelProto, weights: Mapping[str, np.ndarray]) -> None:

@@ -64,7 +64,9 @@ def merge_equal_matrices(graph: gs.Graph) -> None:
 
 
 def has_narrow_weights(graph: gs.Graph) -> bool:
-    return any(tensor.values.dtype in _NARROW and min(tensor.shape, default=0) > 1 for tensor in constants(graph))
+    weights = [tensor for tensor in constants(graph) if min(tensor.shape, default=0) > 1]
+    scales = [tensor for node in graph.nodes if node.op == "DequantizeLinear" for tensor in node.inputs[1:2]]
+    return any(dtype_of(tensor) in _NARROW for tensor in (*weights, *scales))
 
 
 def widen(graph: gs.Graph, others: tuple[np.dtype, ...] = _NARROW) -> None:

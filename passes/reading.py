@@ -21,6 +21,8 @@ from pipeline.plugins.errors import BertfuseError
 
 MAX_NODES = 200_000
 _MAX_FIELDS = 5 * MAX_NODES
+_OPSET_WITH_FP8 = 19
+_MODELOPT_FP8 = {"TRT_FP8QuantizeLinear": "QuantizeLinear", "TRT_FP8DequantizeLinear": "DequantizeLinear"}
 
 
 def _map(path: Path) -> memoryview:
@@ -116,6 +118,17 @@ def _check_order(skeleton: onnx.ModelProto) -> None:
         raise ValueError(f"nothing produces the tensor '{missing[0]}'")
 
 
+def _standardise_fp8(graph: onnx.GraphProto) -> bool:
+    """ModelOpt spells FP8 with TensorRT's own nodes, which onnxruntime lacks. Returns whether there were any."""
+    nodes = [node for node in graph.node if node.domain == "trt" and node.op_type in _MODELOPT_FP8]
+    if nodes:
+        zero = graph.initializer.add(name="zero@fp8", data_type=onnx.TensorProto.FLOAT8E4M3FN, raw_data=b"\0")
+        for node in nodes:
+            node.domain, node.op_type, node.input[2:] = "", _MODELOPT_FP8[node.op_type], [zero.name]
+        del graph.value_info[:]  # it calls FP8 tensors uint8
+    return bool(nodes)
+
+
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     if not path.is_file():
@@ -141,11 +154,12 @@ def read_model(path: Path) -> Model:
         foreign = [(function.domain, function.name) for function in skeleton.functions if function.domain != ops.DOMAIN]
         if foreign:
             skeleton = onnx.inliner.inline_selected_functions(skeleton, foreign)
+        opset = _OPSET_WITH_FP8 if _standardise_fp8(skeleton.graph) else ops.OLDEST_OPSET
         standard = [entry.version for entry in skeleton.opset_import if entry.domain in ("", "ai.onnx")]
         foreign_nodes = any(node.domain not in ("", "ai.onnx") for node in skeleton.graph.node)
-        if max(standard, default=0) < ops.OLDEST_OPSET and not foreign_nodes:
+        if max(standard, default=0) < opset and not foreign_nodes:
             metadata = {entry.key: entry.value for entry in skeleton.metadata_props}
-            skeleton = onnx.version_converter.convert_version(skeleton, ops.OLDEST_OPSET)
+            skeleton = onnx.version_converter.convert_version(skeleton, opset)
             onnx.helper.set_model_props(skeleton, metadata)
         model = Model.from_proto(skeleton, weights)
     _check_plugins(model, path)

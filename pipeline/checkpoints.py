@@ -1,6 +1,8 @@
 """Reads the checkpoints of NVIDIA's demoBERT builder: TensorFlow, a PyTorch state dict, or ONNX as named weights."""
 
+import itertools
 import json
+import math
 import re
 import subprocess
 import sys
@@ -12,7 +14,9 @@ import torch
 import transformers
 
 from pipeline.console import say
+from pipeline.passes.qdq import Range
 from pipeline.passes.reading import read_initializers
+from pipeline.passes.trained import widest
 from pipeline.plugins.errors import BertfuseError, first_line
 from pipeline.settings import Settings
 
@@ -34,6 +38,17 @@ _RENAMES = [
     (r"\.(kernel|gamma)$", ".weight"),
     (r"\.beta$", ".bias"),
     (r"_embeddings$", "_embeddings.weight"),
+]
+# The quantisers on GEMMs' inputs, after renaming, with what they serve.
+_LAYER, _INPUT = r"bert\.encoder\.layer\.(\d+)\.", r"\._?input_quantizer\._amax"
+_PROJECTIONS = ("query", "key", "value")
+_QUANTISERS = [
+    (_LAYER + rf"attention\.self\.({'|'.join(_PROJECTIONS)})" + _INPUT, r"l\1_\2"),
+    (_LAYER + r"attention\.output\.dense" + _INPUT, r"l\1_attention_output_dense"),
+    (_LAYER + r"(intermediate|output)\.dense" + _INPUT, r"l\1_\2_dense"),
+    (r"bert\.pooler\.dense" + _INPUT, "bert_pooler_dense"),
+    (r"qa_outputs" + _INPUT, "cls_squad_output"),
+    (r"bert\.encoder\.final_input_quantizer\._amax", "final"),
 ]
 # In a process of its own: TensorFlow is slow to import, noisy, and brings a second LLVM.
 _TENSORFLOW_TO_NUMPY = """import sys, numpy, tensorflow
@@ -135,13 +150,28 @@ def _fill(path: Path, config: transformers.BertConfig, found: dict[str, np.ndarr
     return model
 
 
-def convert(path: Path, folder: Path, settings: Settings) -> None:
-    """Saves the checkpoint in `folder` as a HuggingFace model, with its tokenizer if there is a vocabulary."""
+def _take_ranges(path: Path, found: dict[str, np.ndarray], layers: int) -> dict[str, Range | None]:
+    """Moves the GEMM inputs' `_amax` tensors out of `found`, and gives their ranges by the name of the FC node."""
+    ranges: dict[str, Range | None] = {}
+    for name, (pattern, served) in itertools.product(list(found), _QUANTISERS):
+        if name.endswith("_amax") and (match := re.fullmatch(pattern, _renamed(name))):
+            peak = float(found.pop(name).max(initial=0))
+            if not math.isfinite(peak):
+                raise BertfuseError(f"{path}: {name} is {peak}. Calibrate the model again, or delete that tensor")
+            ranges[match.expand(served)] = widest([(-peak, peak)])
+    for layer in range(layers):
+        ranges[f"l{layer}_attention_self_qkv"] = widest(ranges.pop(f"l{layer}_{part}", None) for part in _PROJECTIONS)
+    return dict.fromkeys(["bert_pooler_dense", "cls_squad_output"], ranges.pop("final", None)) | ranges
+
+
+def convert(path: Path, folder: Path, settings: Settings) -> dict[str, Range | None]:
+    """Saves the checkpoint in `folder` as a HuggingFace model, with any tokenizer. Returns its trained ranges."""
     beside = Path(settings.config_dir or path.parent)
     config = _read_config(beside / CONFIG)
     found = {".index": _from_tensorflow, ".onnx": _from_onnx}.get(path.suffix, _from_pytorch)(path)
+    ranges = _take_ranges(path, found, config.num_hidden_layers)
     if unused := sorted(filter(_UNUSED.search, found)):
-        say(f"Ignoring {len(unused)} tensors that inference in floats does not use, such as {unused[0]}.")
+        say(f"Ignoring {len(unused)} tensors that inference does not use, such as {unused[0]}.")
     _fill(path, config, found).save_pretrained(folder)
     vocabulary = Path(settings.vocab_file or beside / "vocab.txt")
     if settings.vocab_file or vocabulary.is_file():
@@ -149,3 +179,4 @@ def convert(path: Path, folder: Path, settings: Settings) -> None:
         (folder / "vocab.txt").write_text("\n".join(words), encoding="utf-8")
         is_cased = any(word != word.lower() for word in words if not word.startswith("["))
         transformers.BertTokenizer.from_pretrained(folder, do_lower_case=not is_cased).save_pretrained(folder)
+    return ranges

@@ -13,6 +13,7 @@ import transformers
 
 from pipeline import checkpoints, files, huggingface, tokenizer
 from pipeline.console import say
+from pipeline.passes import trained
 from pipeline.passes.model import Model
 from pipeline.passes.reading import read_model
 from pipeline.plugins.dtypes import Arrays
@@ -77,7 +78,7 @@ def _check(model: Model, loaded: huggingface.Loaded) -> float:
     signature = Signature.of(model.graph)
     odd = odd_feed(signature, (3, loaded.config.max_position_embeddings - 2), tokenizer.load(loaded.tokenizer))
     comparison = Comparison([make_feed(signature, 1, 4, ("none",)), odd], _LEAST_COSINE, ())
-    compare([ModelRunner(model), SessionRunner(run, signature)], comparison)
+    compare(ModelRunner(model), (SessionRunner(run, signature), comparison))
     if fault := next((verdict for verdict in comparison.verdicts if verdict.fault), None):
         raise BertfuseError(f"the export differs from PyTorch: '{fault.output}' {fault.fault} on the feed {fault.feed}")
     return max(verdict.largest_difference for verdict in comparison.verdicts)
@@ -85,13 +86,14 @@ def _check(model: Model, loaded: huggingface.Loaded) -> float:
 
 def write_export(name: str, output: Path, settings: Settings) -> None:
     with _quietly(), tempfile.TemporaryDirectory() as folder:
-        if checkpoint := checkpoints.find(name, settings):
-            checkpoints.convert(checkpoint, Path(folder) / "converted", settings)
+        checkpoint = checkpoints.find(name, settings)
+        ranges = checkpoints.convert(checkpoint, Path(folder) / "converted", settings) if checkpoint else {}
         loaded = huggingface.load(f"{folder}/converted" if checkpoint else name, settings.task)
         say(f"Exporting {name} for {loaded.task}{'' if loaded.tokenizer else ' (it has no tokenizer)'}...")
         model = _trace(loaded.module, Path(folder))
         say(f"The export agrees with PyTorch within {_check(model, loaded):.1g}.")
         model.metadata = dict(loaded.tokenizer)
+        trained.store(model, ranges)
         if "classification" in loaded.task:
             model.metadata[LABELS] = json.dumps([label for _, label in sorted(loaded.config.id2label.items())])
         if loaded.config.problem_type == "multi_label_classification":

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from pipeline import files, tokenizer
 from pipeline.console import say
-from pipeline.inspection import describe, fusion_lines, leftover_lines
+from pipeline.inspection import describe, fusion_lines, leftover_lines, rounding_lines
+from pipeline.passes import trained
 from pipeline.passes.fusion import fuse_model, record_of
 from pipeline.passes.model import Model
 from pipeline.passes.reading import read_model
@@ -29,6 +30,8 @@ def fused_from(source: Path, settings: Settings) -> tuple[Model, Path | None]:
     fuse_model(model)
     if settings.strict and (left := leftover_lines(describe(model))):
         raise BertfuseError("\n".join([f"--strict forbids leaving these nodes of {source} unfused:", *left]))
+    for line in rounding_lines(trained.dropped_pairs(model)):
+        say(line)
     return model, export
 
 

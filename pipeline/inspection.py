@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.manifest import LOWERED, Manifest
+from pipeline.passes import trained
 from pipeline.passes.fusion import fuse_model, record_of
 from pipeline.passes.model import Model
 from pipeline.passes.reading import read_model
@@ -50,6 +51,8 @@ def describe(model: Model) -> Description:
         "plugin_nodes": Counter(node.op for node in model.graph.nodes if ops.is_plugin(node)),
         "standard_nodes": Counter(node.op for node in model.graph.nodes if not ops.is_plugin(node)),
         "leftovers": record.get("leftovers", []),
+        "trained_ranges": trained.input_ranges(model),
+        "dropped_quantisers": trained.dropped_pairs(model),
         "weights": record.get("weights", {}),
     }
 
@@ -77,7 +80,17 @@ def leftover_lines(description: Description) -> list[str]:
 def fusion_lines(description: Description) -> list[str]:
     lines = [f"Plugin nodes: {counted(description['plugin_nodes'])}"]
     lines += [f"Standard nodes: {counted(description['standard_nodes'])}"]
+    if ranges := description["trained_ranges"]:
+        lines.append(f"GEMMs with a trained input range: {len(ranges)}")
     return lines + (["Left unfused:", *leftover_lines(description)] if description["leftovers"] else [])
+
+
+def rounding_lines(dropped: int) -> list[str]:
+    note = (
+        f"Dropped {dropped} QuantizeLinear and DequantizeLinear pairs on activations, with their rounding and "
+        "clamping, so the results are not exactly the export's. `bertfuse validate` measures the difference."
+    )
+    return [note] if dropped else []
 
 
 def as_text(description: Description) -> str:
@@ -86,7 +99,8 @@ def as_text(description: Description) -> str:
         if section in description:
             lines += [f"{section.capitalize()}:", *(f"  {k}: {v}" for k, v in description[section].items())]
     lines.append("Inputs: " + ", ".join(f"{each['name']} ({each['type']})" for each in description["inputs"]))
-    lines += ["Outputs: " + ", ".join(description["outputs"]), *fusion_lines(description), "Weights:"]
+    lines += ["Outputs: " + ", ".join(description["outputs"]), *fusion_lines(description)]
+    lines += [*rounding_lines(description["dropped_quantisers"]), "Weights:"]
     for name, origin in description["weights"].items():
         lines.append(f"  {name} <- {' + '.join(origin['sources']) or 'nothing'} ({origin['transform']})")
     return "\n".join(lines)

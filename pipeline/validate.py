@@ -1,12 +1,15 @@
 """The validate stage: an engine or a fused file against the unfused export in onnxruntime."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from pipeline import backends
 from pipeline.backends import direct
 from pipeline.console import say
+from pipeline.passes import trained
+from pipeline.passes.fusion import without_rounding
 from pipeline.passes.lowering import as_reference
 from pipeline.passes.model import Model
 from pipeline.passes.reading import read_model
@@ -19,7 +22,7 @@ from pipeline.session import Session
 from pipeline.signature import Signature
 from pipeline.validation import layers
 from pipeline.validation.feeds import Feed
-from pipeline.validation.judge import Verdict
+from pipeline.validation.judge import EIGHT_BIT_COSINE, Comparison, Verdict
 from pipeline.validation.runners import ModelRunner, SessionRunner, compare
 from pipeline.validation.target import Target
 
@@ -33,15 +36,22 @@ class Report:
     verdicts: list[Verdict]
     layers: list[Verdict]  # on the first feed that fails, or else the worst small one
     failure: str | None
+    rounded: list[Verdict]  # against the export as it is, if `verdicts` are against it with unrounded activations
 
     def lines(self) -> list[str]:
         lines = [f"Ran {self.ran} on {len({verdict.feed for verdict in self.verdicts})} feeds."]
-        for name in dict.fromkeys(verdict.output for verdict in self.verdicts):
-            own = [verdict for verdict in self.verdicts if verdict.output == name]
-            cosines = [verdict.least_cosine for verdict in own if verdict.least_cosine is not None]
-            cosine = f"least cosine {min(cosines):.6f}, " if cosines else ""
-            lines.append(f"  {name}: {cosine}largest difference {max(v.largest_difference for v in own):.2g}")
+        lines += ["Against the export without its quantisation of activations:"] if self.rounded else []
+        lines += _summary(self.verdicts)
+        lines += ["Against the export as it is, by row:", *_summary(self.rounded)] if self.rounded else []
         return [*lines, *([f"Not run: {self.not_run}."] if self.not_run else [])]
+
+
+def _summary(verdicts: list[Verdict]) -> Iterator[str]:
+    for name in dict.fromkeys(verdict.output for verdict in verdicts):
+        own = [verdict for verdict in verdicts if verdict.output == name]
+        cosines = [verdict.least_cosine for verdict in own if verdict.least_cosine is not None]
+        cosine = f"least cosine {min(cosines):.6f}, " if cosines else ""
+        yield f"  {name}: {cosine}largest difference {max(verdict.largest_difference for verdict in own):.2g}"
 
 
 def why_not_runnable(target: Target) -> str | None:
@@ -77,14 +87,19 @@ def _examine(
     obstacle, model = why_not_runnable(target), target.model
     has_kernels = (target.path / library.NAME).exists()
     comparison = target.comparison(feeds or target.feeds(on_gpu=obstacle is None))
+    # Rounding that `fuse` dropped must not hide a mistake, so the usual limit holds against the export without it.
+    rounded = Comparison(comparison.feeds, min(least_cosine or 1, EIGHT_BIT_COSINE), comparison.unpadded, by_row=True)
+    references = [(reference, comparison)]
+    if trained.dropped_pairs(model) and not comparison.by_row and (unrounded := without_rounding(reference)):
+        references, reference = [(unrounded, comparison), (reference, rounded)], unrounded
+        least_cosine = None if least_cosine == rounded.least_cosine else least_cosine
     comparison.least_cosine = least_cosine or comparison.least_cosine
-    rows_stand_alone = all(map(ops.is_plugin, model.graph.nodes)) and not target.signature.fixed(0)
+    rows_stand_alone = not obstacle and all(map(ops.is_plugin, model.graph.nodes)) and not target.signature.fixed(0)
+    runners = [(ModelRunner(each, rows_stand_alone), judged_by) for each, judged_by in references]
     tapped, not_run = layers.on_cpu, None
     if obstacle is None:
         with Session(target.path) as session:
-            compare(
-                [SessionRunner(session.run, target.signature), ModelRunner(reference, rows_stand_alone)], comparison
-            )
+            compare(SessionRunner(session.run, target.signature), *runners)
         ran = f"the engine ({cuda.device_at(0).name})"
         tapped = functools.partial(_on_plugins, target.path) if has_kernels else tapped
     else:
@@ -98,7 +113,7 @@ def _examine(
                 created = direct.rehearse(model, host.Library(target.path / library.NAME))
                 ran = f"{created} plugins up to their first launch, and {ran}"
             model = as_reference(model)
-        compare([ModelRunner(model), ModelRunner(reference)], comparison)
+        compare(ModelRunner(model), *runners)
 
     fault = next((verdict for verdict in comparison.verdicts if verdict.fault), None)
     by_layer, failure = [], None
@@ -113,7 +128,15 @@ def _examine(
             failure += f" The first layer that diverges is {layer}."
         if comparison.least_cosine:
             failure += " If 16-bit arithmetic is the cause, build with --fp32, or set --min-cosine."
-    return Report(ran, not_run, comparison.verdicts, by_layer, failure)
+    elif faults := [verdict for verdict in rounded.verdicts if verdict.fault]:
+        fault = max(faults, key=lambda verdict: verdict.share_of_limit)
+        failure = (
+            f"the output '{fault.output}' {fault.fault} on the feed {fault.feed}. The cause is the export's "
+            "quantisation of activations, which `fuse` dropped: without it, the two agree. If the model was trained to "
+            "rely on its clamps, build with --int8, which keeps those on the GEMMs' inputs. If quantising damaged it, "
+            "`bertfuse evaluate` scores both, and --min-cosine sets another limit."
+        )
+    return Report(ran, not_run, comparison.verdicts, by_layer, failure, rounded.verdicts)
 
 
 def _passed(report: Report) -> Report:

@@ -14,8 +14,10 @@ import torch
 
 from pipeline import BertfuseError, tokenizer
 from pipeline.export import export
-from pipeline.fuse import fused_from
+from pipeline.fuse import fuse, fused_from
 from pipeline.passes.model import constants
+from pipeline.passes.reading import read_model
+from pipeline.passes.trained import input_ranges
 from pipeline.settings import Settings
 from tests import models
 
@@ -58,10 +60,32 @@ def nvidias_name(name):
     return name.replace("intermediate.dense", "intermediate.dense_act")
 
 
-def test_pytorch_state_dict(original, state, folder, tmp_path):
-    unused = {"bert.pooler.dense_act.bias": torch.ones(64), "bert.encoder.final_input_quantizer._amax": torch.ones(())}
-    torch.save({"model": {nvidias_name(name): tensor for name, tensor in state.items()} | unused}, folder / "bert.pt")
+def test_pytorch_state_dict_with_trained_ranges(original, state, folder, tmp_path):
+    peaks = {
+        "encoder.layer.0.attention.self.query._input_quantizer": 2.0,
+        "encoder.layer.0.attention.self.key._input_quantizer": 3.0,
+        "encoder.layer.0.attention.self.value._input_quantizer": 2.5,
+        "encoder.layer.0.attention.self.value._weight_quantizer": 9.0,
+        "encoder.layer.0.attention.self.matmul_q_input_quantizer": 9.0,
+        "encoder.layer.0.attention.output.dense._input_quantizer": 4.0,
+        "encoder.layer.0.attention.output.add_local_input_quantizer": 9.0,
+        "encoder.layer.1.attention.self.query._input_quantizer": 9.0,  # K and V have none
+        "encoder.layer.1.intermediate.dense._input_quantizer": 5.0,
+        "encoder.layer.1.output.dense.input_quantizer": 6.0,
+        "encoder.final_input_quantizer": 7.0,
+    }
+    state |= {f"bert.{name}._amax": torch.tensor(peak) for name, peak in peaks.items()}
+    state["bert.pooler.dense_act.bias"] = torch.ones(64)
+    torch.save({"model": {nvidias_name(name): tensor for name, tensor in state.items()}}, folder / "bert.pt")
     np.testing.assert_equal(exported_weights(folder, tmp_path), original[1])
+    fuse(tmp_path / "out.onnx", tmp_path / "fused.onnx", Settings())
+    assert input_ranges(read_model(tmp_path / "fused.onnx")) == {
+        "l0_attention_self_qkv": (-3, 3),
+        "l0_attention_output_dense": (-4, 4),
+        "l1_intermediate_dense": (-5, 5),
+        "l1_output_dense": (-6, 6),
+        "cls_squad_output": (-7, 7),
+    }
 
 
 def test_onnx_file_as_named_weights(original, state, folder, tmp_path):
@@ -101,6 +125,7 @@ def test_tensorflow_checkpoint_with_optimiser_slots(original, state, folder, tmp
         ({"bert.encoder.layer.1.attention.self.key.bias": None}, r"layer\.1\.attention\.self\.key\.bias is missing"),
         ({"bert.encoder.layer.2.output.dense.bias": torch.ones(64)}, r"layer\.2\.output\.dense\.bias is extra"),
         ({"qa_outputs.weight": torch.ones(64, 2)}, r"qa_outputs\.weight has shape \[64, 2\], not \[2, 64\]"),
+        ({"bert.encoder.final_input_quantizer._amax": torch.tensor(torch.nan)}, r"quantizer\._amax is nan"),
     ],
 )
 def test_wrong_tensor_is_named(state, folder, tmp_path, changes, said):

@@ -11,7 +11,8 @@ import numpy as np
 from pipeline.validation.feeds import Feed
 
 EXACT = 1e-4  # the most that an element may differ in FP32, as a share of 1 + its size
-LEAST_COSINE = {"fp16": 0.999, "bf16": 0.99, "fp32": None, "fp8": 0.95}
+EIGHT_BITS, EIGHT_BIT_COSINE = ("fp8", "int8"), 0.95
+LEAST_COSINE = {"fp16": 0.999, "bf16": 0.99, "fp32": None, **dict.fromkeys(EIGHT_BITS, EIGHT_BIT_COSINE)}
 # Shorter vectors are logits. Their direction means little near zero, so their error counts against at least 1.
 _SHORTEST_DIRECTION = 32
 
@@ -69,7 +70,7 @@ class Comparison:
     feeds: Sequence[Feed]
     least_cosine: float | None
     unpadded: Collection[str]
-    by_row: bool = False  # FP8 is judged on each row's tokens together
+    by_row: bool = False  # 8 bits are judged on each row's tokens together
     verdicts: list[Verdict] = field(default_factory=list)
     calls: int = 0
 

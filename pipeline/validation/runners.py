@@ -2,7 +2,7 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -49,7 +49,7 @@ class ModelRunner(OnnxrtRunner):
         if has_narrow_weights(model.graph):
             model = model.copy()
             widen(model.graph)
-        super().__init__(cpu.open_checked(model))
+        super().__init__(lambda: cpu.open_checked(model))
         self._rows_stand_alone = rows_stand_alone
 
     def infer_impl(self, feed_dict: Arrays, *args: Any, **kwargs: Any) -> Arrays:
@@ -62,8 +62,10 @@ class ModelRunner(OnnxrtRunner):
         return {name: a[np.arange(batch) % DISTINCT_ROWS] if repeats else a for name, a in outputs.items()}
 
 
-def compare(runners: Sequence[BaseRunner], comparison: Comparison) -> None:
-    """The runner to judge comes first, then the reference."""
+def compare(judged: BaseRunner, *references: tuple[BaseRunner, Comparison]) -> None:
+    """The comparisons have the same feeds, and each gets its verdicts."""
+    feeds = [feed.arrays for feed in references[0][1].feeds]
     with G_LOGGER.verbosity(G_LOGGER.CRITICAL), np.errstate(all="ignore"):  # its statistics overflow on span logits
-        results = Comparator.run(list(runners), data_loader=[feed.arrays for feed in comparison.feeds])
-        Comparator.compare_accuracy(results, compare_func=comparison)
+        results = Comparator.run([judged, *(runner for runner, _ in references)], data_loader=feeds)
+        for index, (_, comparison) in enumerate(references, 1):
+            Comparator.compare_accuracy(results, comparisons=[(0, index)], compare_func=comparison)

@@ -13,7 +13,7 @@ from pipeline.plugins.errors import BertfuseError
 from pipeline.settings import DEFAULT_SEQUENCE
 from pipeline.signature import Signature
 from pipeline.validation.feeds import PADDINGS, Feed, all_feeds
-from pipeline.validation.judge import LEAST_COSINE, Comparison
+from pipeline.validation.judge import EIGHT_BITS, LEAST_COSINE, Comparison
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -66,4 +66,4 @@ class Target:
 
     def comparison(self, feeds: list[Feed]) -> Comparison:
         precision = self.manifest.precision if self.manifest else "fp32"
-        return Comparison(feeds, LEAST_COSINE[precision], self.signature.unpadded, by_row=precision == "fp8")
+        return Comparison(feeds, LEAST_COSINE[precision], self.signature.unpadded, by_row=precision in EIGHT_BITS)
