@@ -99,12 +99,12 @@ def test_ordinary_model_has_no_ranges_and_one_reference(bert_onnx, tmp_path):
 
 
 def test_model_that_relies_on_its_clamps_fails_validation(tmp_path):
-    module = quantised.fake_quantised(norm=lambda norm, a, b: norm(a + quantised.rounded(b, 0.1)))
+    module = quantised.fake_quantised(norm=lambda norm, a, b: norm(a + quantised.rounded(b, 0.5)))
     output = fused(spellings.export(tmp_path / "model.onnx", module=module))
     with pytest.raises(BertfuseError, match="quantisation of activations, which `fuse` dropped"):
         validate(output, page=tmp_path / "page.html")
     assert "against the export as it is" in (tmp_path / "page.html").read_text()
-    assert validate(output, least_cosine=0.1).rounded
+    assert validate(output, least_cosine=0.5).rounded
 
 
 def test_rounding_hides_no_small_mistake(tmp_path):
