@@ -16,9 +16,10 @@ from pipeline.plugins.plan import Code, Expr
 
 MAX_RANK = 8
 BUILD_PHASE, RUNTIME_PHASE = 0, 1
-_BUILD, _RUNTIME = 1, 2  # capabilities
+_CORE, _BUILD, _RUNTIME = 0, 1, 2  # capabilities
 _DELETE = 3  # every interface has its API language, its info and two destructors, then its own functions from 4 on
-_FIELD_TYPES = {np.dtype(np.float32): 1, np.dtype(np.int8): 3, np.dtype(np.int32): 5}
+_FIELD_TYPES: dict[np.dtype, int] = {np.dtype(np.float32): 1, np.dtype(np.int8): 3, np.dtype(np.int32): 5}
+_GARBAGE = 0xA5  # for memory that TensorRT would have freed, or not yet filled
 
 DIMS = np.dtype([("rank", "i4"), ("sizes", "i8", MAX_RANK)], align=True)
 TENSOR = np.dtype([("dims", DIMS), ("type", "i4"), ("format", "i4"), ("scale", "f4")], align=True)
@@ -54,6 +55,15 @@ def _at(array: np.ndarray) -> c_void_p:
     return c_void_p(array.ctypes.data)
 
 
+def _items(fields: int) -> list[_Field]:
+    collection = _Fields.from_address(fields)
+    return collection.items[: collection.count]
+
+
+def _spoil(array: np.ndarray) -> None:
+    array.view(np.uint8).fill(_GARBAGE)
+
+
 class Library:
     def __init__(self, path: Path) -> None:
         try:
@@ -73,14 +83,19 @@ class Library:
             raise BertfuseError(self._file.bertfuseLastError().decode(errors="replace"))
 
     def create(self, op: str, fields: Mapping[str, np.ndarray]) -> "Plugin":
-        """As the ONNX parser does."""
-        items = [_Field(name.encode(), v.ctypes.data, _FIELD_TYPES[v.dtype], v.size) for name, v in fields.items()]
-        return self._create(op, byref(_Fields(len(items), (_Field * len(items))(*items))), BUILD_PHASE)
+        """As the ONNX parser does: with only the fields that the creator names."""
+        named = [field.name.decode() for field in _items(_virtual(self._creators[op], 5, c_void_p))]
+        return self._create(op, {name: fields[name] for name in named if name in fields}, BUILD_PHASE)
 
-    def _create(self, op: str, fields: Any, phase: int) -> "Plugin":
-        return Plugin(
-            self, op, _virtual(self._creators[op], 4, c_void_p, c_char_p(op.encode()), fields, c_int32(phase))
-        )
+    def _create(self, op: str, fields: Mapping[str, np.ndarray], phase: int) -> "Plugin":
+        """The fields last no longer than the call."""
+        lent = {name.encode(): values.flatten() for name, values in fields.items()}
+        items = [_Field(name, v.ctypes.data, _FIELD_TYPES[v.dtype], v.size) for name, v in lent.items()]
+        collection = _Fields(len(items), (_Field * len(items))(*items))
+        pointer = _virtual(self._creators[op], 4, c_void_p, c_char_p(op.encode()), byref(collection), c_int32(phase))
+        for values in lent.values():
+            _spoil(values)
+        return Plugin(self, op, pointer)
 
     def enqueue(self, steps: int, count: int, stream: int) -> None:
         """For each STEP at that address: onShapeChange if it is due, then enqueue."""
@@ -102,7 +117,7 @@ def _open(path: Path) -> ctypes.CDLL:
 
 
 class _Symbols:
-    """An IExprBuilder whose symbols are indices into a list of expressions."""
+    """An IExprBuilder whose symbols are indices into a list of expressions. Index 0 is the null pointer."""
 
     def __init__(self) -> None:
         self.expressions: list[Expr] = [Expr.of(0)]
@@ -119,7 +134,10 @@ class _Symbols:
         return len(self.expressions) - 1
 
     def _operation(self, _: int, code: int, left: int, right: int) -> int:
-        return self.add(self.expressions[left].apply(Code(code), self.expressions[right]))
+        try:
+            return self.add(self.expressions[left].apply(Code(code), self.expressions[right]))
+        except ZeroDivisionError:  # no exception can pass through the library
+            return 0
 
 
 class Plugin:
@@ -131,14 +149,14 @@ class Plugin:
         self._library, self._op, self._pointer = library, op, pointer
         self._build = _virtual(pointer, 4, c_void_p, c_int32(_BUILD))
         self.runtime: int = _virtual(pointer, 4, c_void_p, c_int32(_RUNTIME))
-        weakref.finalize(self, _virtual, pointer, _DELETE, None)
+        weakref.finalize(self, _virtual, pointer, _DELETE, None).atexit = False  # a daemon thread may still run it
 
     def clone(self) -> "Plugin":
         return Plugin(self._library, self._op, _virtual(self._pointer, 5, c_void_p))
 
     def output_type(self, inputs: Sequence[int]) -> int:
-        given, found = np.array(inputs, np.int32), c_int32()
-        status = _virtual(self._build, 5, c_int32, byref(found), c_int32(1), _at(given), c_int32(len(inputs)))
+        given, found, outputs = np.array(inputs, np.int32), c_int32(), c_int32(_virtual(self._build, 8, c_int32))
+        status = _virtual(self._build, 5, c_int32, byref(found), outputs, _at(given), c_int32(len(inputs)))
         self._library.check(status == 0)
         return found.value
 
@@ -154,16 +172,24 @@ class Plugin:
     def configure(self, tensors: np.ndarray) -> int:
         """Agrees on the formats of these DYNAMIC_TENSORs, the output last. Returns the workspace's size."""
         inputs, one = c_int32(len(tensors) - 1), c_int32(1)
+        _spoil(agreed := np.empty_like(tensors))
         for position in range(len(tensors)):
-            if not _virtual(self._build, 7, c_bool, c_int32(position), _at(tensors), inputs, one):
+            agreed[position] = tensors[position]
+            if not _virtual(self._build, 7, c_bool, c_int32(position), _at(agreed), inputs, one):
                 raise BertfuseError(f"{self._op} does not take the element type of its tensor {position}")
         both = _at(tensors), inputs, _at(tensors[-1:]), one
         self._library.check(_virtual(self._build, 4, c_int32, *both) == 0)
         return _virtual(self._build, 9, c_size_t, *both)
 
     def reloaded(self) -> "Plugin":
-        """What a runtime makes of this plugin's saved fields."""
-        return self._library._create(self._op, c_void_p(_virtual(self.runtime, 8, c_void_p)), RUNTIME_PHASE)
+        """What a runtime makes of this plugin's saved name and fields."""
+        op = _virtual(_virtual(self._pointer, 4, c_void_p, c_int32(_CORE)), 4, c_char_p).decode()
+        saved = {}
+        for field in _items(_virtual(self.runtime, 8, c_void_p)):
+            dtype = next(dtype for dtype, code in _FIELD_TYPES.items() if code == field.type)
+            content = (ctypes.c_byte * (field.length * dtype.itemsize)).from_address(field.data)
+            saved[field.name.decode()] = np.frombuffer(content, dtype)
+        return self._library._create(op, saved, RUNTIME_PHASE)
 
     def attached(self) -> "Plugin":
         """The copy that one execution context runs."""

@@ -2,30 +2,40 @@
 
 import importlib.util
 import os
+import pickle
+import shutil
 import subprocess
 import sys
-import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
+import triton
 
 from pipeline import BertfuseError, files
 from pipeline.passes import lowering
 from pipeline.plugins import library, ops
+from pipeline.plugins.compiler import compile_all, job_of
 from pipeline.plugins.dtypes import FLOAT16
 from pipeline.plugins.encoding import FIELDS
+from pipeline.plugins.launches import plan_of
 from pipeline.plugins.target import Target
 from pipeline.runtime.blueprint import Blueprint
 from tests.graphs import Builder, open_library
 
+ROOT, SANITIZED = Path(__file__).parent.parent, Path(__file__).with_name("sanitized")
+TARGET, LARGEST = Target.named("sm_90"), (4, 32)
+# Not `vptr`: the caller's expression builder shares a layout with our declaration of it, not a C++ type.
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize=vptr", "-fno-sanitize-recover=all", "-O0", "-g1"]
+WARNINGS = (
+    "error pedantic shadow conversion no-sign-conversion old-style-cast cast-qual non-virtual-dtor format=2 undef"
+)
 needs_lean = pytest.mark.skipif(
     not importlib.util.find_spec("tensorrt_lean_bindings"), reason="needs TensorRT's lean runtime"
 )
 
 
-@pytest.fixture(scope="module")
-def every_op():
+def lowered_with_every_op():
     b = Builder()
     x, mask = b.embedding(64), b.input("attention_mask")
     x = b.layer(x, 2, mask)
@@ -36,8 +46,13 @@ def every_op():
     model = lowering.lower(
         b.model(qkv=qkv, unit=unit, start=b.add(ops.SpanLogits(x=b.fc(x, 2)), None, None)), FLOAT16
     ).model
-    lowering.attach_kernels(model.graph, Target.named("sm_90"), 2, 32)
     assert {node.op for node in model.graph.nodes} == set(ops.OPS)
+    return model
+
+
+@pytest.fixture(scope="module")
+def every_op():
+    lowering.attach_kernels((model := lowered_with_every_op()).graph, TARGET, *LARGEST)
     return model
 
 
@@ -51,7 +66,7 @@ def fields_of(node):
 
 
 def test_builds_without_warnings_and_links_to_neither_cuda_nor_tensorrt(tmp_path):
-    (path := tmp_path / "strict.so").write_bytes(library.build_library(["-Werror", "-Wpedantic"]))
+    (path := tmp_path / "strict.so").write_bytes(library.build_library([f"-W{name}" for name in WARNINGS.split()]))
     needed = subprocess.run(["ldd", path], capture_output=True, text=True, check=True).stdout
     assert "libstdc++" in needed
     assert "cuda" not in needed
@@ -82,19 +97,52 @@ def test_damaged_field_is_named(plugins, every_op, name, damage, said):
         plugins.create(node.op, fields | ({name: damage(values)} if damage else {}))
 
 
-def test_plans_damaged_under_a_valid_checksum_never_crash(plugins, every_op, capfd):
-    random, refused = np.random.default_rng(0), 0
-    for _ in range(1500):
-        fields = fields_of(node := every_op.graph.nodes[random.integers(len(every_op.graph.nodes))])
-        plan = fields["plan"]
-        plan[random.integers(1, len(plan), 2)] = random.choice([-1, 0, 1, 7, 9, 10, 11, 200, 2**31 - 1], 2)
-        plan.view(np.uint32)[0] = zlib.adler32(fields["kernels"], zlib.adler32(plan[1:]))
-        try:
-            plugins.create(node.op, fields).reloaded().attached()
-        except BertfuseError as error:
-            assert "'plan' is malformed" in str(error)
-            refused += 1
-    assert 500 < refused < 1500
+@pytest.fixture(scope="module")
+def sanitized(every_op, tmp_path_factory):
+    """The folder that sanitized/checks.py needs, and the environment to run it in."""
+    folder = tmp_path_factory.mktemp("sanitized")
+    runtimes = [f"-print-file-name={name}" for name in ("libasan.so", "libstdc++.so")]
+    preloaded = [subprocess.check_output(["g++", flag], text=True).strip() for flag in runtimes if shutil.which("g++")]
+    if not preloaded or not all(Path(path).is_absolute() for path in preloaded):
+        pytest.skip("needs g++ and its sanitizers")
+    include = Path(triton.__file__).parent / "backends/nvidia/include"
+    driver = [SANITIZED / "driver.cpp", "-isystem", include, "-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1"]
+    subprocess.run(["g++", "-std=c++17", "-shared", "-fPIC", *SANITIZERS, *driver], check=True)
+
+    graph, cases = every_op.graph, []
+    blueprint = Blueprint(open_library(folder), graph.nodes, graph.inputs)
+    plans = [plan_of(node, TARGET, *LARGEST) for node in lowered_with_every_op().graph.nodes]
+    for shape in [(1, 1), (3, 31), LARGEST]:
+        blueprint.descriptors["dims"]["sizes"] = blueprint.sizes((shape, shape))
+        by_node = np.split(blueprint.descriptors, blueprint.starts[1:-1])
+        for node, plan, tensors in zip(graph.nodes, plans, by_node, strict=True):
+            binaries = compile_all(jobs := [job_of(launch, TARGET) for launch in plan.launches])
+            launches = [(launch, binaries[job]) for launch, job in zip(plan.launches, jobs, strict=True)]
+            cases.append((node.op, fields_of(node), plan, launches, tensors.copy()))
+    (folder / "cases.pickle").write_bytes(pickle.dumps(cases))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CXX", "g++")
+        (folder / library.NAME).write_bytes(library.build_library(SANITIZERS))
+    # Python frees little at exit, so a check of its own looks for leaks.
+    options = {"LD_PRELOAD": " ".join(preloaded), "ASAN_OPTIONS": "detect_leaks=0", "PYTHONPATH": str(ROOT)}
+    return folder, {**os.environ, **options}
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        "launches_follow_the_plan",
+        "damaged_plans_are_refused_or_harmless",
+        "wrong_tensors_are_refused",
+        "null_and_negative_fields_are_named",
+        "plugins_free_what_they_take",
+    ],
+)
+def test_under_asan_and_ubsan(sanitized, check):
+    folder, environment = sanitized
+    command = [sys.executable, SANITIZED / "checks.py", folder, check]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment, timeout=600)
+    assert done.returncode == 0, "\n".join(line for line in done.stderr.splitlines() if "[bertfuse]" not in line)
 
 
 _IN_TENSORRT = """
@@ -130,15 +178,17 @@ for node in read_model(folder / "lowered.onnx").graph.nodes:
 
 @needs_lean
 @pytest.mark.parametrize(
-    "steps", ["register", "register register copy", "open", "open load_library", "open register", "preload"]
+    "steps",
+    ["register", "register register copy", "open", "open load_library", "open register", "preload", "preload-by-name"],
 )
 def test_tensorrt_creates_every_plugin(steps, plugins, every_op, tmp_path):
     files.save_model(every_op, tmp_path / "lowered.onnx")
     environment = dict(os.environ)
-    if steps == "preload":
+    if steps.startswith("preload"):
         runtime = Path(importlib.util.find_spec("tensorrt_lean_libs").origin).parent
-        environment |= {"LD_PRELOAD": str(tmp_path / library.NAME), "LD_LIBRARY_PATH": str(runtime)}
-    command = [sys.executable, "-c", _IN_TENSORRT, tmp_path, *steps.removeprefix("preload").split()]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=Path(__file__).parent.parent)
+        preloaded, steps = tmp_path / library.NAME if steps == "preload" else library.NAME, ""
+        environment |= {"LD_PRELOAD": str(preloaded), "LD_LIBRARY_PATH": f"{runtime}:{tmp_path}"}
+    command = [sys.executable, "-c", _IN_TENSORRT, tmp_path, *steps.split()]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=ROOT)
     assert done.returncode == 0, done.stderr
     assert set(done.stdout.split()) == set(ops.OPS)

@@ -79,5 +79,9 @@ def stages_of(model: Model, library: host.Library, device: cuda.Device, largest:
 
 def rehearse(model: Model, library: host.Library) -> int:
     """Takes every plugin through its life up to the first run, which needs no GPU. Returns how many there are."""
-    blueprints = [Blueprint(library, part.nodes, part.inputs) for part in parts_of(model.graph) if part.on_gpu]
-    return len([plugin.reloaded().attached() for blueprint in blueprints for plugin in blueprint.plugins])
+    count = 0
+    for part in (part for part in parts_of(model.graph) if part.on_gpu):
+        blueprint = Blueprint(library, part.nodes, part.inputs)
+        blueprint.configure(tuple(tuple(n if isinstance(n, int) else 2 for n in t.shape) for t in part.inputs))
+        count += len([plugin.reloaded().attached() for plugin in blueprint.plugins])
+    return count

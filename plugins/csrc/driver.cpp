@@ -49,6 +49,16 @@ void call(void* function, const char* name, Arguments... arguments) {
 
 }  // namespace
 
+void ensureContext() {
+  void* context = nullptr;
+  CUDA(cuCtxGetCurrent, &context);
+  if (context) return;
+  int device = 0;
+  CUDA(cuDeviceGet, &device, 0);
+  CUDA(cuDevicePrimaryCtxRetain, &context, device);
+  CUDA(cuCtxSetCurrent, context);
+}
+
 int processorCount() {
   int device = 0, count = 0;
   CUDA(cuCtxGetDevice, &device);

@@ -20,6 +20,9 @@ struct MapShape {
 
 struct LaunchShape { unsigned blocks, threads, sharedBytes; bool dependent; };
 
+// A thread with no current context gets the first GPU's, as it would from the CUDA runtime that TensorRT uses.
+void ensureContext();
+
 // All of these act on the current context, and throw on failure.
 int processorCount();
 void* loadKernel(std::string_view cubin, const char* entry, int sharedBytes);

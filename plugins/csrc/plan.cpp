@@ -164,16 +164,19 @@ int64_t Expression::evaluate(const Shapes& shapes) const {
     case kMin: return std::min(a, b);
     case kEqual: return a == b;
     case kLess: return a < b;
-    default: if (b > 0) return a / b + (code == kCeilDiv && a % b > 0);
+    default: if (b > 0) return a / b + (code == kCeilDiv ? a % b > 0 : -(a % b < 0));
   }
   throw std::runtime_error("a size overflows or is divided by zero");
 }
 
 const trt::Symbol* Expression::build(const trt::SymbolicDims* inputs, trt::SymbolFactory& factory) const {
-  if (code == kConstant) return factory.constant(value);
-  if (code == kDimension) return inputs[value].sizes[axis];
   if (code == kProcessors) throw std::runtime_error("an output's shape cannot depend on the GPU");
-  return factory.operation(code, operands[0].build(inputs, factory), operands[1].build(inputs, factory));
+  const trt::Symbol* built = nullptr;
+  if (code == kConstant) built = factory.constant(value);
+  else if (code == kDimension) built = inputs[value].sizes[axis];
+  else built = factory.operation(code, operands[0].build(inputs, factory), operands[1].build(inputs, factory));
+  if (!built) throw std::runtime_error("the builder refused an expression in the output's shape");
+  return built;
 }
 
 }  // namespace bertfuse

@@ -60,9 +60,10 @@ class Plugin final : public trt::Plugin, public trt::Core, public trt::Build, pu
   const char* getPluginNamespace() const noexcept override { return BERTFUSE_NAMESPACE; }
   int32_t getNbOutputs() const noexcept override { return 1; }
 
-  int32_t configurePlugin(const trt::DynamicTensor*, int32_t inputs, const trt::DynamicTensor*,
+  // getWorkspaceSize cannot report a failure, so this does it first.
+  int32_t configurePlugin(const trt::DynamicTensor* in, int32_t inputs, const trt::DynamicTensor*,
                           int32_t outputs) noexcept override {
-    return status([&] { requireCounts(inputs, outputs); });
+    return status([&] { workspaceFor(in, inputs, outputs); });
   }
 
   int32_t getOutputDataTypes(int32_t* out, int32_t outputs, const int32_t*, int32_t inputs) const noexcept override {
@@ -94,36 +95,22 @@ class Plugin final : public trt::Plugin, public trt::Core, public trt::Build, pu
 
   size_t getWorkspaceSize(const trt::DynamicTensor* in, int32_t inputs, const trt::DynamicTensor*,
                           int32_t outputs) const noexcept override {
-    return guarded<size_t>(op_, 0, [&] {
-      requireCounts(inputs, outputs);
-      Shapes largest{};
-      for (int i = 0; i < inputs; ++i) largest.inputs[i] = &in[i].max;
-      return plan_->workspace.evaluate(largest);
-    });
+    return guarded<size_t>(op_, 0, [&] { return workspaceFor(in, inputs, outputs); });
   }
 
   int32_t onShapeChange(const trt::Tensor* in, int32_t inputs, const trt::Tensor* out,
                         int32_t outputs) noexcept override {
     return status([&] {
       requireCounts(inputs, outputs);
-      const Shapes shapes = shapesOf(in);
-      for (int i = 0; i < inputs; ++i) requireRank(plan_->inputs[i], in[i].dims.rank);
-      requireRank(plan_->output, out->dims.rank);
-      for (int i = 0; i < inputs; ++i) requireShape(plan_->inputs[i], in[i], shapes, "input " + std::to_string(i));
-      requireShape(plan_->output, *out, shapes, "the output");
-      // Every variant is loaded now, so that no later shape has to wait for one.
-      while (kernels_.size() < plan_->launches.size()) {
-        const Launch& launch = plan_->launches[kernels_.size()];
-        processors_ = driver::processorCount();
-        kernels_.push_back(driver::loadKernel(launch.cubin, launch.entry, launch.shape.sharedBytes));
-      }
+      prepare(in, *out);
     });
   }
 
-  int32_t enqueue(const trt::Tensor* in, const trt::Tensor*, const void* const* inputs, void* const* outputs,
+  int32_t enqueue(const trt::Tensor* in, const trt::Tensor* out, const void* const* inputs, void* const* outputs,
                   void* workspace, void* stream) noexcept override {
     return status([&] {
-      if (kernels_.size() < plan_->launches.size()) throw std::runtime_error("enqueue came before onShapeChange");
+      if (!prepared_) prepare(in, *out);  // TensorRT does not promise onShapeChange to each copy of a plugin
+      driver::ensureContext();
       const Shapes shapes = shapesOf(in);
       const void* const* const places[] = {inputs, outputs, &workspace};
       for (size_t i = 0; i < kernels_.size(); ++i)
@@ -148,6 +135,36 @@ class Plugin final : public trt::Plugin, public trt::Core, public trt::Build, pu
                                std::to_string(spec.sizes.size()));
   }
 
+  size_t workspaceFor(const trt::DynamicTensor* in, int32_t inputs, int32_t outputs) const {
+    requireCounts(inputs, outputs);
+    Shapes largest{};
+    for (int i = 0; i < inputs; ++i) {
+      requireRank(plan_->inputs[i], in[i].max.rank);
+      largest.inputs[i] = &in[i].max;
+    }
+    const int64_t size = plan_->workspace.evaluate(largest);
+    if (size < 0) throw std::runtime_error("its workspace has a negative size");
+    return size;
+  }
+
+  // Checks the tensors and loads every variant, so that no later shape has to wait for one.
+  void prepare(const trt::Tensor* in, const trt::Tensor& out) {
+    prepared_ = false;
+    const Shapes shapes = shapesOf(in);
+    const size_t inputs = plan_->inputs.size();
+    for (size_t i = 0; i < inputs; ++i) requireRank(plan_->inputs[i], in[i].dims.rank);
+    requireRank(plan_->output, out.dims.rank);
+    for (size_t i = 0; i < inputs; ++i) requireShape(plan_->inputs[i], in[i], shapes, "input " + std::to_string(i));
+    requireShape(plan_->output, out, shapes, "the output");
+    while (kernels_.size() < plan_->launches.size()) {
+      const Launch& launch = plan_->launches[kernels_.size()];
+      driver::ensureContext();
+      processors_ = driver::processorCount();
+      kernels_.push_back(driver::loadKernel(launch.cubin, launch.entry, launch.shape.sharedBytes));
+    }
+    prepared_ = true;
+  }
+
   Shapes shapesOf(const trt::Tensor* in) const {
     Shapes shapes{{}, processors_};
     for (size_t i = 0; i < plan_->inputs.size(); ++i) shapes.inputs[i] = &in[i].dims;
@@ -156,19 +173,21 @@ class Plugin final : public trt::Plugin, public trt::Core, public trt::Build, pu
 
   static void start(const Launch& launch, void* kernel, const Shapes& shapes, const void* const* const* places,
                     void* stream) {
+    const int64_t blocks = launch.blocks.evaluate(shapes);
+    if (blocks < 0 || blocks > INT32_MAX) throw std::runtime_error("a grid has " + std::to_string(blocks) + " blocks");
+    if (blocks == 0) return;
     driver::LaunchShape shape = launch.shape;
-    shape.blocks = launch.blocks.evaluate(shapes);
-    if (shape.blocks == 0) return;
+    shape.blocks = static_cast<unsigned>(blocks);
 
     // The driver reads as many bytes of each value as the kernel declares, from the little end.
-    int64_t values[kMaxArguments];
+    uint64_t values[kMaxArguments];
     void* arguments[kMaxArguments];
     driver::TensorMap maps[kMaxTensorMaps];
     size_t count = 0, mapCount = 0;
     for (const Argument& argument : launch.arguments) {
       values[count] = argument.value.evaluate(shapes);
       if (argument.kind != Argument::kInteger)
-        values[count] += reinterpret_cast<intptr_t>(places[argument.place][argument.index]);
+        values[count] += reinterpret_cast<uintptr_t>(places[argument.place][argument.index]);
       arguments[count] = &values[count];
       if (argument.kind == Argument::kTensorMap) {
         driver::MapShape map = argument.map;
@@ -185,6 +204,7 @@ class Plugin final : public trt::Plugin, public trt::Core, public trt::Build, pu
   std::shared_ptr<const Plan> plan_;
   std::vector<void*> kernels_;  // one for each launch
   int processors_ = 0;
+  bool prepared_ = false;  // whether the latest tensors passed their checks
 };
 
 }  // namespace

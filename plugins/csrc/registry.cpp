@@ -1,8 +1,6 @@
 // How TensorRT finds the creators: it asks for them (loadLibrary), or they register when the file is opened.
 #include <dlfcn.h>
 
-#include <cstdlib>
-#include <cstring>
 #include <iterator>
 #include <mutex>
 
@@ -42,11 +40,8 @@ class Registration {
   trt::Creator* creators[kCount];
 
  private:
-  static bool isPreloaded() {
-    Dl_info self;
-    const char* preloaded = std::getenv("LD_PRELOAD");
-    return preloaded && dladdr(kOps, &self) && std::strstr(preloaded, self.dli_fname);
-  }
+  // However LD_PRELOAD spells its path, a preloaded library's symbols are among the program's own.
+  static bool isPreloaded() { return dlsym(dlopen(nullptr, RTLD_LAZY), "bertfuseCreators"); }
 
   template <typename Function>
   Function slot(int index) const {
