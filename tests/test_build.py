@@ -3,9 +3,12 @@
 import importlib.util
 import json
 import shutil
+import signal
 import subprocess
 import sys
+import threading
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -177,6 +180,8 @@ def test_tensorrt_rtx_builds_an_engine_with_two_profiles(bert_onnx, tmp_path):
     assert manifest.tensorrt_version
     assert (tmp_path / "engine" / "model.engine").stat().st_size > 100_000
     assert "libbertfuse.so" not in manifest.checksums
+    with pytest.raises(BertfuseError, match=f"tensorrt-rtx 0.9, but this is {manifest.tensorrt_version}: build it"):
+        tensorrt.load(tmp_path / "engine", replace(manifest, tensorrt_version="0.9"), None)
     validate(tmp_path / "engine")
 
 
@@ -194,6 +199,20 @@ def test_parser_and_builder_errors_are_passed_on(body, said, tmp_path):
     signature = Signature.of(read_model(tmp_path / "lowered.onnx").graph)
     with pytest.raises(BertfuseError, match=said):
         tensorrt.build("tensorrt-rtx", tmp_path, 0, signature, [(2, 8)], Settings(), lambda *_: None)
+
+
+@needs_rtx
+def test_ctrl_c_stops_tensorrts_builder(tmp_path):
+    files.save_model(model := lowering.lower_to_standard(encoder(), FLOAT16).model, tmp_path / "lowered.onnx")
+    pressed = []
+
+    def press_once(*_):
+        if not pressed:
+            pressed.append(signal.pthread_kill(threading.main_thread().ident, signal.SIGINT))
+
+    with pytest.raises(KeyboardInterrupt):
+        tensorrt.build("tensorrt-rtx", tmp_path, 0, Signature.of(model.graph), [(2, 8)], Settings(), press_once)
+    assert not (tmp_path / "model.engine").exists()
 
 
 def test_timing_cache_chooses_tiles_without_a_gpu(tmp_path):

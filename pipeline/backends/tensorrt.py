@@ -7,6 +7,7 @@ import importlib.metadata
 import re
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -82,9 +83,18 @@ def logger_of(trt: Any) -> Any:
     return Logger()
 
 
-def register_plugins(trt: Any, path: Path) -> None:
+def _started(kind: Any, logger: Any) -> Any:
+    """A builder or a runtime."""
+    logger.errors.clear()
+    try:
+        return kind(logger)
+    except (TypeError, RuntimeError) as error:  # how the bindings report a null pointer
+        raise logger.failure("start; check that its CUDA version suits the driver", error) from error
+
+
+def register_plugins(trt: Any, path: Path, registry: Any = None) -> None:
     """Any copy of the library with this plugin version can serve every engine: the kernels are in the engines."""
-    registry = trt.get_plugin_registry()
+    registry = trt.get_plugin_registry() if registry is None else registry
 
     def missing() -> list[str]:
         return [op for op in ops.OPS if registry.get_creator(op, ops.PLUGIN_VERSION, ops.DOMAIN) is None]
@@ -102,22 +112,29 @@ def _monitor(trt: Any, show: Callable[[str, int, int], None]) -> Any:
         def __init__(self) -> None:
             trt.IProgressMonitor.__init__(self)
             self.steps: dict[str, int] = {}
-            self.interrupted = False
+            self.cancelled = False
 
         def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
             self.steps[phase_name] = num_steps
 
         def step_complete(self, phase_name: str, step: int) -> bool:
-            try:
-                show(phase_name, step + 1, self.steps.get(phase_name, 1))
-            except KeyboardInterrupt:
-                self.interrupted = True
-            return not self.interrupted
+            show(phase_name, step + 1, self.steps.get(phase_name, 1))
+            return not self.cancelled
 
         def phase_finish(self, phase_name: str) -> None:
             self.steps.pop(phase_name, None)
 
     return Monitor()
+
+
+def _serialized(builder: Any, network: Any, config: Any, monitor: Any) -> Any:
+    """On another thread: on this one, Ctrl-C would be raised inside a callback, where the bindings swallow it."""
+    config.progress_monitor = monitor
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            return pool.submit(builder.build_serialized_network, network, config).result()
+        finally:
+            monitor.cancelled = True
 
 
 def _parse(trt: Any, builder: Any, path: Path, plugins: int) -> tuple[Any, Any]:
@@ -145,18 +162,13 @@ def build(
     """Writes the plan beside the folder's lowered.onnx, with its count of plugin nodes. Returns TensorRT's version."""
     trt = module_of(backend)
     logger = logger_of(trt)
-    logger.errors.clear()
-    try:
-        builder = trt.Builder(logger)
-    except (TypeError, RuntimeError) as error:  # how the bindings report a null builder
-        raise logger.failure("start; check that its CUDA version suits the driver", error) from error
-    if plugins:
-        register_plugins(trt, folder / library.NAME)
+    builder = _started(trt.Builder, logger)
+    if plugins:  # a library that goes into the plan is loaded by the builder's own registry
+        register_plugins(trt, folder / library.NAME, builder.get_plugin_registry() if settings.embed_plugins else None)
     network, _parser = _parse(trt, builder, folder / LOWERED, plugins)
 
     config = builder.create_builder_config()
     config.max_aux_streams = 0  # dependent launch needs the plugins on one stream
-    config.progress_monitor = monitor = _monitor(trt, show)
     if hasattr(trt.BuilderFlag, "TF32"):
         config.clear_flag(trt.BuilderFlag.TF32)
     if settings.workspace_size:
@@ -170,11 +182,9 @@ def build(
             profile.set_shape(
                 each.name, each.shape_at(1, 1), each.shape_at(batch, sequence), each.shape_at(batch, sequence)
             )
-        config.add_optimization_profile(profile)
-    plan = builder.build_serialized_network(network, config)
-    if monitor.interrupted:
-        raise KeyboardInterrupt
-    if plan is None:
+        if config.add_optimization_profile(profile) < 0:
+            raise logger.failure(f"add the profile {batch} x {sequence}")
+    if (plan := _serialized(builder, network, config, _monitor(trt, show))) is None:
         raise logger.failure("build the engine")
     (folder / PLAN).write_bytes(plan)
     return trt.__version__
@@ -188,9 +198,11 @@ def load(folder: Path, manifest: Manifest, device: cuda.Device) -> TensorRTProgr
             "build it again, or install that version"
         )
     logger = logger_of(trt)
-    runtime = trt.Runtime(logger)
+    runtime = _started(trt.Runtime, logger)
     if manifest.embeds_plugins:
         runtime.engine_host_code_allowed = True
+        # The plan's library cannot be registered if another copy is in sight, as it is after a build.
+        runtime.get_plugin_registry().parent_search_enabled = False
     elif library.NAME in manifest.checksums:
         register_plugins(trt, folder / library.NAME)
     if (engine := runtime.deserialize_cuda_engine((folder / PLAN).read_bytes())) is None:

@@ -1,4 +1,4 @@
-"""Runs a TensorRT engine: a context for each profile, and one more for each shape that earns a CUDA graph."""
+"""Runs a TensorRT engine: contexts for each profile, and one more for each CUDA graph."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ from pipeline.manifest import Manifest
 from pipeline.plugins.dtypes import BFLOAT16
 from pipeline.runtime import cuda
 from pipeline.runtime.graphs import Graph, GraphCache
-from pipeline.runtime.program import Shapes, offsets_of
+from pipeline.runtime.program import CACHED_SHAPES, Shapes, offsets_of
 
 # A graph needs fixed addresses, so tensors are copied in and out. Past this size that costs more than it saves.
 _MOST_BYTES_TO_COPY = 4 << 20
@@ -39,6 +39,10 @@ class TensorRTProgram:
         self._fixed = cuda.Memory(device, _MOST_BYTES_TO_COPY)
         self._stream = cuda.Stream(device)
         self._contexts = [self._new_context(profile) for profile in range(len(self._profiles))]
+        # A context that a graph uses must not change, so shapes are worked out by contexts that never run.
+        self._idle_contexts = [self._new_context(profile) for profile in range(len(self._profiles))]
+        self._captured_by_callers: set[Any] = set()
+        self._output_shapes: dict[Shapes, Shapes] = {}
         self._replays: GraphCache[_Replay] = GraphCache()
 
     def _dtype(self, name: str) -> np.dtype:
@@ -53,7 +57,10 @@ class TensorRTProgram:
         context = self._engine.create_execution_context(self._trt.ExecutionContextAllocationStrategy.USER_MANAGED)
         self._require(context, "create an execution context")
         context.set_device_memory(self._activations.address, self._activations.size)
-        self._require(context.set_optimization_profile_async(profile, self._stream.handle), "select a profile")
+        try:
+            context.set_optimization_profile_async(profile, self._stream.handle)
+        except RuntimeError as error:
+            raise self._logger.failure("select a profile") from error
         cuda.synchronize(self._stream.handle)
         return context
 
@@ -77,8 +84,24 @@ class TensorRTProgram:
         self._require(context.execute_async_v3(stream), "run the engine")
 
     def output_shapes(self, shapes: Shapes) -> Shapes:
-        context = self._shaped(self._contexts[self._profile_for(shapes)], shapes)
-        return tuple(tuple(context.get_tensor_shape(name)) for name in self.outputs)
+        if shapes not in self._output_shapes:
+            context = self._shaped(self._idle_contexts[self._profile_for(shapes)], shapes)
+            found = tuple(tuple(context.get_tensor_shape(name)) for name in self.outputs)
+            for name, shape in zip(self.outputs, found, strict=True):
+                self._require(-1 not in shape, f"tell the shape of '{name}' before a run: use --backend direct")
+            if len(self._output_shapes) >= CACHED_SHAPES:
+                self._output_shapes.clear()
+            self._output_shapes[shapes] = found
+        return self._output_shapes[shapes]
+
+    def _context_for(self, shapes: Shapes, being_captured: bool) -> Any:
+        """A caller's graph gets the context that its warm-up ran in, and later runs get another."""
+        profile = self._profile_for(shapes)
+        if being_captured:
+            self._captured_by_callers.add(self._contexts[profile])
+        elif self._contexts[profile] in self._captured_by_callers:
+            self._contexts[profile] = self._new_context(profile)
+        return self._shaped(self._contexts[profile], shapes)
 
     def _capture(self, shapes: Shapes, offsets: list[int], stream: int) -> _Replay:
         context = self._shaped(self._new_context(self._profile_for(shapes)), shapes)
@@ -99,4 +122,4 @@ class TensorRTProgram:
                 for fixed, callers, size in moves[len(shapes) :]:
                     cuda.copy(callers, fixed, size, stream)
                 return
-        self._execute(self._contexts[self._profile_for(shapes)], addresses, stream)
+        self._execute(self._context_for(shapes, being_captured=not replay), addresses, stream)
