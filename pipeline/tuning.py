@@ -59,7 +59,7 @@ class TimingCache:
 
     def save(self) -> None:
         """What another build saved meanwhile stays."""
-        with files.whole_file(self._path) as file:
+        with files.turn_at(self._path), files.whole_file(self._path) as file:
             file.write(json.dumps({"format": FORMAT, "winners": self._read() | self.winners}, indent=1).encode())
 
     @staticmethod
@@ -67,9 +67,13 @@ class TimingCache:
         skip = "+skip" * problem.adds_skip + "+fp8" * ((problem.itemsize, problem.written) != (2, 2))
         return f"{problem.target.name} {rows}x{problem.n}x{problem.k} {problem.activation}{skip}"
 
+    def winner(self, problem: Problem, rows: int) -> Tile | None:
+        """An entry that names no candidate counts as a missing one."""
+        label = self.winners.get(self.key(problem, rows))
+        return next((tile for tile in tiles.ranked(problem, rows) if tile.hopper and _label(tile) == label), None)
+
     def choose(self, problem: Problem, rows: int) -> Tile:
-        candidates, winner = tiles.ranked(problem, rows), self.winners.get(self.key(problem, rows))
-        return next((tile for tile in candidates if tile.hopper and _label(tile) == winner), candidates[0])
+        return self.winner(problem, rows) or tiles.fastest(problem, rows)
 
 
 def _row_of_gemms(problem: Problem) -> gs.Graph:
@@ -143,7 +147,7 @@ def tune(
             problem.suits_hopper
             and problem.suits_tma_store
             and (problem.itemsize, problem.written) == (2, 2)
-            and timings.key(problem, rows) not in timings.winners
+            and timings.winner(problem, rows) is None
         ):
             wanted[problem].add(rows)
         return tiles.fastest(problem, rows)

@@ -5,6 +5,8 @@ import os
 import tempfile
 from pathlib import Path
 
+from pipeline.plugins.errors import BertfuseError
+
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -18,17 +20,22 @@ def key_of(*parts: object) -> str:
 
 
 def fetch(key: str) -> bytes | None:
-    """The entry's content. A damaged entry counts as a missing one."""
+    """The entry's content. A damaged or unreadable entry counts as a missing one."""
     try:
         entry = (folder() / key).read_bytes()
-    except FileNotFoundError:
+    except OSError:
         return None
     digest, content = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
     return content if hashlib.sha256(content).digest() == digest else None
 
 
 def store(key: str, content: bytes) -> None:
-    folder().mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=folder(), suffix=".partial", delete=False) as file:
-        file.write(hashlib.sha256(content).digest() + content)
-    Path(file.name).replace(folder() / key)
+    try:
+        folder().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder(), suffix=".partial") as partial:
+            (entry := Path(partial) / key).write_bytes(hashlib.sha256(content).digest() + content)
+            entry.replace(folder() / key)
+    except OSError as error:
+        raise BertfuseError(
+            f"cannot write to {folder()} ({error.strerror}): make room, or set BERTFUSE_CACHE to another folder"
+        ) from error
