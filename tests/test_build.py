@@ -10,6 +10,7 @@ import threading
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -17,7 +18,7 @@ import pytest
 import triton
 
 from pipeline import BertfuseError, Session, files
-from pipeline.backends import tensorrt
+from pipeline.backends import open_engine, tensorrt
 from pipeline.build import build
 from pipeline.manifest import Manifest
 from pipeline.passes import lowering
@@ -132,6 +133,12 @@ def test_damaged_folder_is_refused(bert_engine, tmp_path, name, damage, said):
     damage(shutil.copytree(bert_engine, tmp_path / "engine") / name)
     with pytest.raises(BertfuseError, match=said):
         Session(tmp_path / "engine")
+
+
+def test_engine_for_another_architecture_names_both(bert_engine):
+    manifest, device = Manifest.load(bert_engine), SimpleNamespace(arch="sm_87", index=0, name="Orin")
+    with pytest.raises(BertfuseError, match=f"built for {manifest.arch}.* is sm_87.*--arch sm_87"):
+        open_engine(bert_engine, manifest, device)
 
 
 def test_rebuild_replaces_an_engine_but_no_file_of_the_users(bert_onnx, bert_engine, tmp_path):

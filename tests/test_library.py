@@ -13,8 +13,9 @@ import pytest
 import triton
 
 from pipeline import BertfuseError, files
+from pipeline.backends import direct
 from pipeline.passes import lowering
-from pipeline.plugins import library, ops
+from pipeline.plugins import host, library, ops
 from pipeline.plugins.compiler import compile_all, job_of
 from pipeline.plugins.dtypes import FLOAT16
 from pipeline.plugins.encoding import FIELDS
@@ -78,6 +79,18 @@ def test_build_phase_gives_shapes_and_workspace(plugins, every_op):
     blueprint, shapes = Blueprint(plugins, graph.nodes, graph.inputs), ((2, 31), (2, 31))
     assert [blueprint.shape_of(tensor, shapes) for tensor in graph.outputs] == [(2, 31, 192), (2, 64), (2, 31)]
     assert max(blueprint.configure(shapes)) >= 2 * 31 * 192 * 2
+
+
+def test_library_opened_twice_and_from_a_copy(plugins, every_op, tmp_path):
+    (tmp_path / "other.so").write_bytes((tmp_path / library.NAME).read_bytes() + bytes(8))
+    for each in (plugins, host.Library(tmp_path / library.NAME), host.Library(tmp_path / "other.so"), plugins):
+        assert direct.rehearse(every_op, each) == len(every_op.graph.nodes)
+
+
+def test_file_that_is_no_library_is_refused(tmp_path):
+    (tmp_path / library.NAME).write_text("not a library" * 10)
+    with pytest.raises(BertfuseError, match=r"cannot be loaded.*Build the engine again"):
+        host.Library(tmp_path / library.NAME)
 
 
 @pytest.mark.parametrize("name", FIELDS)
