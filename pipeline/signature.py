@@ -31,6 +31,13 @@ class Input:
     def dtype(self) -> np.dtype:
         return np.dtype(self.type)
 
+    @cached_property
+    def _range(self) -> tuple[int, int] | None:
+        """Without a limit, what the type holds without wrapping round."""
+        if self.limit is not None or self.dtype.kind == "b":
+            return 0, (self.limit or 2) - 1
+        return (np.iinfo(self.dtype).min, np.iinfo(self.dtype).max) if self.dtype.kind in "iu" else None
+
     def shape_at(self, batch: int, sequence: int) -> tuple[int, ...]:
         return tuple(size or (sequence if axis else batch) for axis, size in enumerate(self.shape))
 
@@ -51,15 +58,16 @@ class Input:
             raise BertfuseError(f"the input '{self.name}' holds {array.dtype} values, not numbers that fit {self.type}")
         if kind == "f" and array.size:
             self.refuse_floats(array.dtype)
-        if self.limit is not None and array.size:
+        if self._range and array.size:
+            least, most = self._range
             if kind == "f":
                 wrong = array[(array != 0) & (array != 1)]
-            elif array.min() < 0 or array.max() >= self.limit:
-                wrong = array[(array < 0) | (array >= self.limit)]
+            elif array.min() < least or array.max() > most:
+                wrong = array[(array < least) | (array > most)]
             else:
                 return array
             if wrong.size:
-                raise BertfuseError(f"the input '{self.name}' holds {wrong[0]}: it takes 0 to {self.limit - 1}")
+                raise BertfuseError(f"the input '{self.name}' holds {wrong[0]}: it takes {least} to {most}")
         return array
 
 
@@ -124,17 +132,20 @@ class Signature:
 def _describe(tensor: gs.Variable) -> Input:
     """Fused nodes tell an input's role for certain. Otherwise its name does."""
     role = next((role for word, role in _ROLES_BY_NAME.items() if word in tensor.name), None)
-    limit, seen = None, [tensor]
+    limits, seen = [], [tensor]
     for source in seen:
         for node in source.outputs:
             if ops.is_plugin(node):
                 operands = ops.operands(node)
                 found = next(name for name, operand in operands.items() if operand is source)
                 if found in _TABLES or found == MASK:
-                    role, limit = found, operands[_TABLES[found]].shape[0] if found in _TABLES else 2
+                    role = found
+                    limits.append(operands[_TABLES[found]].shape[0] if found in _TABLES else 2)
             elif node.op == "Gather" and is_constant(node.inputs[0]) and not node.attrs.get("axis"):
-                role, limit = role or IDS, node.inputs[0].shape[0]
+                role = role or IDS
+                limits.append(node.inputs[0].shape[0])
             elif node.op == "Cast" and dtype_of(node.outputs[0]).kind == "i":
                 seen.append(node.outputs[0])
+    limit = min(limits, default=2 if role == MASK else None)
     shape = [size if isinstance(size, int) and size > 0 else None for size in tensor.shape or (None, None)]
-    return Input(tensor.name, dtype_of(tensor).name, shape, role or OTHER, limit or (2 if role == MASK else None))
+    return Input(tensor.name, dtype_of(tensor).name, shape, role or OTHER, limit)

@@ -1,6 +1,7 @@
 """What Session accepts and refuses. The checks are the same for an ONNX file and for an engine."""
 
 import numpy as np
+import onnx
 import pytest
 
 from pipeline import BertfuseError, Session
@@ -51,6 +52,23 @@ def test_any_type_layout_and_order_gives_the_same(session, changes):
 def test_bad_input_is_named_with_its_limit(session, changes, said):
     with pytest.raises(BertfuseError, match=said):
         session.run({name: value for name, value in {**FEEDS, **changes}.items() if value is not None})
+
+
+@pytest.mark.parametrize(
+    ("body", "given", "said"),
+    [
+        ("y = Cast<to=1>(x)", 2**32 + 5, "holds 4294967301: it takes -2147483648 to 2147483647"),
+        ("a = Gather(short, x) b = Gather(long, x) y = Add(a, b)", 2, "holds 2: it takes 0 to 1"),
+    ],
+)
+def test_input_of_no_known_role_neither_wraps_nor_passes_a_table(body, given, said, tmp_path):
+    tables = "<float[2] short = {0, 1}, float[3] long = {0, 0, 0}>"
+    text = f'<ir_version: 10, opset_import: ["": 18]> g (int32[b, s] x) => (float[b, s] y) {tables} {{{body}}}'
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "model.onnx")
+    session = Session(tmp_path / "model.onnx")
+    assert session.run({"x": np.uint8([[1]])})["y"] == 1
+    with pytest.raises(BertfuseError, match=said):
+        session.run({"x": [[given]]})
 
 
 def test_shape_must_fit_one_profile(bert_engine):
