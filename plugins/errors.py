@@ -12,7 +12,7 @@ def first_line(error: Exception) -> str:
 
 def require_format(what: object, found: object, newest: int) -> None:
     """Of a stored file. A version that is no version means damage, which the reader reports in its own words."""
-    if type(found) is not int or found < 1:
+    if not (isinstance(found, int | float) and found >= 1):
         raise ValueError(f"its format is {found!r}")
     if found > newest:
         raise BertfuseError(f"{what} has format {found}, this release reads {newest}: upgrade bertfuse")
