@@ -1,6 +1,7 @@
 """bertfuse: compiles BERT-family models into fused GPU engines."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
@@ -11,6 +12,9 @@ if TYPE_CHECKING:
     from pipeline.plugins.errors import BertfuseError
     from pipeline.session import Session
     from pipeline.text.model import TextModel
+
+# Unless this is set when it is imported, onnxruntime stores a device id and reports on each session to Microsoft.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _HOMES = {"BertfuseError": "plugins.errors", "Session": "session", "TextModel": "text.model", "compile": "compilation"}
 

@@ -104,6 +104,13 @@ def test_demoberts_flags_and_a_mistyped_one(bert_onnx, tmp_path):
     assert "--workspace-size" in bertfuse(tmp_path, "build", "--workspace-sise", "9").stderr
 
 
+def test_onnxruntime_keeps_no_telemetry(bert_onnx, tmp_path, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    (home := tmp_path / "home").mkdir()
+    assert bertfuse(tmp_path, "fuse", bert_onnx, HOME=str(home), XDG_CACHE_HOME=str(home)).returncode == 0
+    assert not list(home.iterdir())
+
+
 def test_verbose_shows_the_traceback(tmp_path):
     assert "Traceback" in bertfuse(tmp_path, "fuse", "--verbose").stderr
 
