@@ -67,11 +67,10 @@ def _answering(target: Target, examples: list[Example], longest: int) -> _Task:
 
     def predict(rows: list[Row]) -> list[str]:
         logits = iter(rows)
-        spans = (
-            squad.best_span(example.texts[1], [(window, next(logits)) for window in own])
+        return [
+            squad.squad_answer(example.texts[1], [(window, next(logits)) for window in own], may_abstain)
             for example, own in zip(examples, windows, strict=True)
-        )
-        return ["" if may_abstain and span.no_answer else span.answer for span in spans]
+        ]
 
     def score(answers: list[str]) -> dict[str, float]:
         exact, f1 = 100 * np.mean([squad.exact_and_f1(a, e.target) for a, e in zip(answers, examples, strict=True)], 0)

@@ -93,11 +93,22 @@ def test_accuracy_with_label_names(tmp_path):
     assert results["scores"] == results["reference"] == {"accuracy, %": 75}
 
 
+def test_spans_grow_to_words_and_add_up_as_in_the_pipeline(bert_onnx):
+    (window,) = encode(Target.at(bert_onnx).tokenizer(), [("q", context := "Ab c ab")], 64)
+    assert window.tokens[3:8] == ["a", "##b", "c", "a", "##b"]
+    chances = np.full(len(window), 1e-12)
+    chances[[0, 4, 5, 7]] = 0.0001, 0.3, 0.3999, 0.3
+    span = squad.best_span(context, [(window, [np.log(chances)] * 2)])
+    assert (span.answer, span.start, span.end, span.no_answer) == ("Ab", 0, 2, False)
+    assert span.score == pytest.approx(2 * 0.3**2)
+    assert squad.squad_answer(context, [(window, [np.log(chances)] * 2)], may_abstain=True) == "c"
+
+
 def test_answer_is_found_in_a_later_window(tmp_path):
     path, context = fused_file(models.save(tmp_path, "bert", "ForQuestionAnswering")), "a " * 300 + "x y"
     (first,) = encode(Target.at(path).tokenizer(), [("q", context)], 64, stride=16)
     windows = [(w, [1.0 * (np.array(w.tokens) == token) for token in "xy"]) for w in [first, *first.overflowing]]
-    assert squad.best_span(context, windows).answer == "x y"
+    assert squad.squad_answer(context, windows, may_abstain=True) == "x y"
     question = {"id": "1", "question": "q", "answers": [{"text": "x y"}]}
     (tmp_path / "squad.json").write_text(
         json.dumps({"data": [{"paragraphs": [{"context": context, "qas": [question]}]}]})
