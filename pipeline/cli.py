@@ -2,16 +2,14 @@
 
 import inspect
 import json
-import signal
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from pipeline import __version__, console
-from pipeline.console import printable, say
+from pipeline import __version__, console, exits
+from pipeline.console import printable
 from pipeline.plugins.errors import BertfuseError
 from pipeline.settings import DECLARATIONS, DEFAULT_MODEL, ENGINE, EXPORTED, FUSED, Settings, resolve
 
@@ -63,15 +61,9 @@ def command(name: str, *stages: str) -> Callable[[Callable[..., None]], None]:
     def register(function: Callable[..., None]) -> None:
         def run(verbose: bool, **arguments: Any) -> None:
             console.verbose = verbose
-            try:
+            with exits.explained(f"bertfuse {name}"):
                 settings = {"settings": _settings(arguments)} if stages else {}
                 function(**arguments, **settings)
-            except Exception as error:
-                if verbose:
-                    raise
-                expected = isinstance(error, BertfuseError | OSError)
-                say(f"bertfuse {name}: {error if expected else f'unexpected {error!r}; --verbose shows where'}")
-                raise typer.Exit(1) from None
 
         own = [each for each in inspect.signature(function).parameters.values() if each.name != "settings"]
         parameters = [*own, *_options(stages)]
@@ -156,11 +148,27 @@ def _run(
     query: Annotated[str | None, typer.Option("--query", "-q", help="A query or question for each text.")] = None,
     source: Annotated[Path | None, typer.Option("--input", "-i", help="Text, JSON Lines, CSV or Parquet.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="A .jsonl, .parquet or .npy file.")] = None,
+    on_ray: Annotated[
+        bool, typer.Option("--ray", help="Spread the work over Ray: RAY_ADDRESS, or this machine.")
+    ] = False,
+    workers: Annotated[int | None, typer.Option(min=1, help="For --ray. Default: one for each GPU.")] = None,
 ) -> None:
     """Give the model's answers for texts: embeddings, labels, scores, entities or answer spans."""
     from pipeline.run import run
 
-    run(target, texts or [], query, source, output)
+    run(target, texts or [], query, source, output, on_ray, workers)
+
+
+@command("package")
+def _package(
+    target: Annotated[Path, typer.Argument(help="An engine folder or an ONNX file.")],
+    triton: Annotated[Path, typer.Option(help="The model repository to add it to.")],
+    name: Annotated[str | None, typer.Option(help="The model's name there. Default: the target's.")] = None,
+) -> None:
+    """Write a model for Triton Inference Server, with dynamic batching and one instance for each GPU."""
+    from pipeline.deploy.triton_repository import package
+
+    package(target, triton, name)
 
 
 @command("evaluate")
@@ -220,5 +228,5 @@ def _root(version: Annotated[bool, typer.Option("--version", callback=_show_vers
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwind, so that no partial file stays
+    exits.prepare_process()
     app(prog_name="bertfuse")

@@ -4,7 +4,9 @@ import itertools
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pipeline import files
 from pipeline.console import progress_bar, say
@@ -13,12 +15,16 @@ from pipeline.text import writers
 from pipeline.text.examples import STDIN, Example, from_values, stream_examples
 from pipeline.text.model import TextModel
 from pipeline.text.tasks import Answer, Task
+from pipeline.validation.target import Target
+
+if TYPE_CHECKING:
+    from pipeline.deploy.ray_model import RayModel
 
 
 class _Answers:
     """Chunks of answers with their texts. An error ends them and is kept, so that the writer finishes its file."""
 
-    def __init__(self, model: TextModel, examples: Iterable[Example]) -> None:
+    def __init__(self, model: "TextModel | RayModel", examples: Iterable[Example]) -> None:
         self._model, self._examples = model, examples
         self.count = self.cut = 0
         self.failure: BertfuseError | None = None
@@ -64,15 +70,39 @@ def _save(answers: _Answers, output: Path, task: Task) -> Path:
     return final
 
 
-def run(path: Path, texts: Sequence[str], query: str | None, source: Path | None, output: Path | None) -> None:
-    examples = _examples(texts, query, source)
+@contextmanager
+def _model_at(path: Path, on_ray: bool, workers: int | None) -> Iterator["TextModel | RayModel"]:
+    if on_ray:
+        from pipeline.deploy.ray_cluster import ray_cluster
+        from pipeline.deploy.ray_model import RayModel
+
+        target = Target.at(path)
+        with ray_cluster() as ray:
+            yield RayModel(ray, target, workers)
+    elif workers:
+        raise BertfuseError("--workers goes with --ray")
+    else:
+        with TextModel(path) as model:
+            yield model
+
+
+def run(
+    path: Path,
+    texts: Sequence[str],
+    query: str | None,
+    source: Path | None,
+    output: Path | None,
+    on_ray: bool = False,
+    workers: int | None = None,
+) -> None:
+    examples, stdout = _examples(texts, query, source), sys.stdout  # Ray gets another
     if output:
         files.require_not_input(output, source)
-    with TextModel(path) as model:
+    with _model_at(path, on_ray, workers) as model:
         say(f"Running on {model.runs_on}.")
         answers = _Answers(model, examples)
         if output is None:
-            writers.json_lines(sys.stdout.buffer, answers)
+            writers.json_lines(stdout.buffer, answers)
         else:
             output = _save(answers, output, model.task)
     if answers.cut:

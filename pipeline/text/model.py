@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -18,6 +18,7 @@ from pipeline.plugins.errors import BertfuseError
 from pipeline.settings import MULTI_LABEL
 from pipeline.text import squad, tasks
 from pipeline.text.batches import Batch, batches_of, count_cut, encode, rows_of, table_of
+from pipeline.text.chunks import Chunk, chunks_of
 from pipeline.text.examples import Example, from_values
 from pipeline.text.runner import longest_text, runner_of
 from pipeline.text.tasks import Answer, Task
@@ -27,16 +28,9 @@ if TYPE_CHECKING:
     from tokenizers import Encoding
 
 Text = str | tuple[str, str]
-_CHUNK_TEXTS, _CHUNK_CHARACTERS = 4096, 1 << 21
+Answered = tuple[list[tuple[str, ...]], list[Answer], int]  # texts, their answers, and how many of them were cut
+_CHUNK_TEXTS = 4096
 _CHUNKS_AHEAD = 2  # one is in the tokenizer's own threads while Python batches the other
-
-
-@dataclass(frozen=True)
-class _Chunk:
-    """Examples as columns. Kept as objects, they would set off full garbage collections that double the host's time."""
-
-    wheres: list[str] = field(default_factory=list)
-    texts: list[tuple[str, ...]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -70,30 +64,14 @@ class TextModel:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _chunks(self, examples: Iterable[Example]) -> Iterator[_Chunk | BertfuseError]:
-        """A bad example ends them, and its error comes last, so that those before it are still answered."""
-        chunk, characters, failures = _Chunk(), 0, []
-        taken, use = self.task.texts_taken, self.task.value
-        try:
-            for example in examples:
-                if len(example.texts) != taken:
-                    example.require_texts(taken, use)
-                if self.task is Task.SPAN:
-                    with self._tokenizing:
-                        squad.require_short_question(self._tokenizer, example, self.longest)
-                chunk.wheres.append(example.where)
-                chunk.texts.append(example.texts)
-                characters += sum(map(len, example.texts))
-                if len(chunk.texts) == _CHUNK_TEXTS or characters > _CHUNK_CHARACTERS:
-                    yield chunk
-                    chunk, characters = _Chunk(), 0
-        except BertfuseError as error:
-            failures.append(error)
-        if chunk.texts:
-            yield chunk
-        yield from failures
+    def _short_questions(self, examples: Iterable[Example]) -> Iterator[Example]:
+        for example in examples:
+            if len(example.texts) == 2:
+                with self._tokenizing:
+                    squad.require_short_question(self._tokenizer, example, self.longest)
+            yield example
 
-    def _prepare(self, chunk: _Chunk | BertfuseError) -> _Prepared:
+    def _prepare(self, chunk: Chunk | BertfuseError) -> _Prepared:
         if isinstance(chunk, BertfuseError):
             raise chunk
         with self._tokenizing:
@@ -110,8 +88,9 @@ class TextModel:
     def _prepared(self, examples: Iterable[Example]) -> Iterator[_Prepared]:
         """The next chunks are tokenised while the caller runs one."""
         jobs: deque[Future[_Prepared]] = deque()
+        examples = self._short_questions(examples) if self.task is Task.SPAN else examples
         with ThreadPoolExecutor(_CHUNKS_AHEAD) as pool:
-            for chunk in self._chunks(examples):
+            for chunk in chunks_of(examples, self.task, _CHUNK_TEXTS):
                 jobs.append(pool.submit(self._prepare, chunk))
                 if len(jobs) > _CHUNKS_AHEAD:
                     yield jobs.popleft().result()
@@ -135,8 +114,7 @@ class TextModel:
             return [{"embedding": vector} for vector in table]
         return tasks.scores(table) if self.task is Task.SCORE else tasks.classes(table, self._labels, self._multi_label)
 
-    def answer_chunks(self, examples: Iterable[Example]) -> Iterator[tuple[list[tuple[str, ...]], list[Answer], int]]:
-        """Texts, their answers, and how many of them were cut."""
+    def answer_chunks(self, examples: Iterable[Example]) -> Iterator[Answered]:
         for chunk in self._prepared(examples):
             yield chunk.texts, self._answers(chunk), chunk.cut
 

@@ -37,12 +37,12 @@ def on_cpu(name: str, model: Model, longest: int, optimise: bool = False) -> Run
 
 
 @contextmanager
-def runner_of(target: Target, longest: int) -> Iterator[Runner]:
+def runner_of(target: Target, longest: int, device: int = 0) -> Iterator[Runner]:
     if target.manifest is None:
         yield on_cpu("onnxruntime on the CPU", as_reference(target.model), longest, optimise=True)
     elif obstacle := why_not_runnable(target):
         name = f"the engine's reference bodies on the CPU, since {obstacle}"
         yield on_cpu(name, as_reference(target.model), longest)
     else:
-        with Session(target.path) as session:
+        with Session(target.path, device) as session:
             yield Runner("the engine", session.run, target.manifest.profiles)

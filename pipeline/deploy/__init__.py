@@ -1,0 +1,1 @@
+"""Serving on Triton Inference Server, and bulk work on Ray."""

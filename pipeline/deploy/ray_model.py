@@ -1,0 +1,122 @@
+"""Spreads texts over Ray Data actors, each with a TextModel of its own."""
+
+import pickle
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+
+from pipeline import manifest
+from pipeline.console import say
+from pipeline.plugins.errors import BertfuseError, first_line
+from pipeline.text.chunks import Chunk, chunks_of
+from pipeline.text.examples import Example
+from pipeline.text.model import Answered, TextModel
+from pipeline.text.runner import longest_text
+from pipeline.text.tasks import task_of
+from pipeline.validation.target import Target
+
+_GPU_BLOCK, _CPU_BLOCK = 16384, 512  # texts in a worker's turn: on a GPU, several chunks, so that tokenising overlaps
+_MOST_ATTEMPTS = 4  # at one block
+
+
+def _fingerprint(path: Path) -> str | None:
+    named = path / manifest.NAME if path.is_dir() else path
+    return manifest.checksum(named) if named.is_file() else None
+
+
+class _Attempts:
+    """Ray Data runs a block again whenever its worker dies, without end."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+
+    def begin(self, block: str) -> int:
+        self._counts[block] += 1
+        return self._counts[block]
+
+
+class _Worker:
+    """An error is a result, so that it arrives in order, after the answers before it."""
+
+    def __init__(self, path: Path, fingerprint: str, attempts: Any) -> None:
+        self._path, self._fingerprint, self._attempts = path, fingerprint, attempts
+        self._model: TextModel | None = None
+
+    def _opened(self) -> TextModel:
+        if self._model is None:
+            if _fingerprint(self._path) != self._fingerprint:
+                raise BertfuseError(f"a Ray worker has no {self._path}, or another one: put the same on every node")
+            self._model = TextModel(self._path)
+        return self._model
+
+    def __call__(self, row: dict[str, bytes]) -> dict[str, bytes]:
+        import ray
+
+        block: Chunk = pickle.loads(row["block"])
+        results: list[Answered | BertfuseError] = []
+        try:
+            if ray.get(self._attempts.begin.remote(block.wheres[0])) > _MOST_ATTEMPTS:
+                raise BertfuseError(
+                    f"{_MOST_ATTEMPTS} workers died on the texts from {block.wheres[0]} to {block.wheres[-1]}: "
+                    "if memory ran out, lower --workers"
+                )
+            for each in self._opened().answer_chunks(map(Example, block.wheres, block.texts)):
+                results.append(each)
+        except BertfuseError as error:
+            results.append(error)
+        return {"results": pickle.dumps((self._model and self._model.runs_on, results))}
+
+
+class RayModel:
+    """One worker for each GPU of the cluster or, with none to use, for each node."""
+
+    def __init__(self, ray: Any, target: Target, workers: int | None) -> None:
+        self._ray, self._path = ray, target.path.resolve()
+        self.task, self.longest = task_of(target.model), longest_text(target)
+        self._gpus = int(ray.cluster_resources().get("GPU", 0)) if target.manifest else 0
+        self._workers = workers or self._gpus or sum(node["Alive"] for node in ray.nodes())
+        if self._workers > (most := self._gpus or int(ray.cluster_resources().get("CPU", 0))):
+            raise BertfuseError(
+                f"the Ray cluster has {most} {'GPUs' if self._gpus else 'cores'}, too few for {self._workers} workers: "
+                "lower --workers"
+            )
+        self.runs_on = f"{self._workers} Ray worker{'s' * (self._workers > 1)}"
+
+    def _results(self, blocks: list[Any]) -> Iterator[tuple[str | None, list[Answered | BertfuseError]]]:
+        data = self._ray.data
+        context = data.DataContext.get_current()
+        context.execution_options.preserve_order = True
+        context.enable_progress_bars = context.print_on_execution_start = False
+        attempts = self._ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(_Attempts).remote()
+        try:
+            answered = data.from_arrow_refs(blocks).map(
+                _Worker,
+                fn_constructor_args=(self._path, _fingerprint(self._path), attempts),
+                compute=data.ActorPoolStrategy(size=min(self._workers, len(blocks))),
+                **({"num_gpus": 1} if self._gpus else {"num_cpus": 1}),
+            )
+            yield from (pickle.loads(row["results"]) for row in answered.iter_rows())
+        except self._ray.exceptions.RayError as error:
+            raise BertfuseError(f"Ray gave up, and --verbose shows its log: {first_line(error)}") from error
+
+    def answer_chunks(self, examples: Iterable[Example]) -> Iterator[Answered]:
+        """The input goes to Ray's object store first, which spills to disk, so that any block can be run again."""
+        blocks, failures, told = [], [], set()
+        for block in chunks_of(examples, self.task, _GPU_BLOCK if self._gpus else _CPU_BLOCK):
+            if isinstance(block, BertfuseError):
+                failures.append(block)
+            else:
+                blocks.append(self._ray.put(pyarrow.table({"block": [pickle.dumps(block)]})))
+        for runs_on, results in self._results(blocks) if blocks else ():
+            if runs_on and runs_on not in told:
+                told.add(runs_on)
+                say(f"A worker runs on {runs_on}.")
+            for result in results:
+                if isinstance(result, BertfuseError):
+                    raise result
+                yield result
+        if failures:
+            raise failures[0]
