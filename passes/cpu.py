@@ -1,8 +1,6 @@
 """Opens models in onnxruntime, on the CPU."""
 
-import tempfile
 from collections.abc import Mapping
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +8,7 @@ import onnxruntime
 from onnxruntime import InferenceSession
 
 from pipeline.passes.model import Model
-from pipeline.passes.writing import write_model
+from pipeline.passes.writing import temporary_file
 from pipeline.plugins.errors import BertfuseError
 
 __all__ = ["InferenceSession", "open_checked", "open_session", "run_checked"]
@@ -19,10 +17,7 @@ _FATAL_ONLY = 4
 
 def open_session(model: Model | Path | bytes, optimise: bool = False, threads: int = 0) -> InferenceSession:
     if isinstance(model, Model):
-        with tempfile.TemporaryDirectory() as name:
-            path = Path(name) / "model.onnx"
-            with path.open("wb") as file, ExitStack() as files:
-                write_model(model, file, lambda: ("data", files.enter_context(path.with_name("data").open("wb"))))
+        with temporary_file(model) as path:
             return open_session(path, optimise, threads)
     options = onnxruntime.SessionOptions()
     levels = onnxruntime.GraphOptimizationLevel
@@ -30,16 +25,20 @@ def open_session(model: Model | Path | bytes, optimise: bool = False, threads: i
     options.graph_optimization_level = levels.ORT_ENABLE_BASIC if optimise else levels.ORT_DISABLE_ALL
     options.log_severity_level, options.intra_op_num_threads = _FATAL_ONLY, threads
     options.enable_cpu_mem_arena = threads != 1
-    return InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return InferenceSession(
+        model, options, providers=["CPUExecutionProvider"], enable_fallback=False
+    )  # it prints names raw
 
 
 def open_checked(model: Model | Path, optimise: bool = False) -> InferenceSession:
+    """onnxruntime never opens a user's file itself: it would follow the file's own paths and function bodies."""
+    from pipeline.passes.cost import read_runnable  # which runs single nodes through this module
+
+    name, model = (model, read_runnable(model)) if isinstance(model, Path) else ("the graph", model)
     try:
         return open_session(model, optimise)
     except Exception as error:  # onnxruntime's errors share no narrower base
-        raise BertfuseError(
-            f"onnxruntime cannot load {model if isinstance(model, Path) else 'the graph'}: {error}"
-        ) from error
+        raise BertfuseError(f"onnxruntime cannot load {name}: {error}") from error
 
 
 def run_checked(session: InferenceSession, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

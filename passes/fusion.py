@@ -5,16 +5,17 @@ from dataclasses import asdict
 
 import onnx_graphsurgeon as gs
 
-from pipeline.passes import canonical, qdq, trained
+from pipeline.passes import budget, canonical, cost, qdq, trained
 from pipeline.passes.fusions import attention, embedding, fc, heads, skip_layer_norm
-from pipeline.passes.model import Model
+from pipeline.passes.model import Model, weight_count
 from pipeline.passes.names import assign_names
 from pipeline.passes.prepare import drop_identities, prepare
 from pipeline.passes.probe import Probe
 from pipeline.passes.rewrite import rewrite
+from pipeline.passes.structure import MAX_PLUGINS
 from pipeline.passes.weights import Ledger
 from pipeline.plugins import ops
-from pipeline.plugins.errors import BertfuseError
+from pipeline.plugins.errors import BertfuseError, require_format
 
 FORMAT = 1
 RECORD = "bertfuse.fusion"  # the metadata key of what `fuse` did
@@ -52,23 +53,41 @@ def record_of(model: Model) -> dict | None:
     """The leftovers and the weight map of a fused model."""
     if RECORD not in model.metadata:
         return None
-    record = json.loads(model.metadata[RECORD])
-    if record["format"] > FORMAT:
-        raise BertfuseError(
-            f"the file has fused format {record['format']}, this release reads {FORMAT}: upgrade bertfuse"
-        )
+    try:
+        record = json.loads(model.metadata[RECORD])
+        require_format("the fused file", record["format"], FORMAT)
+        texts = [each[key] for each in record["leftovers"] for key in ("node", "op", "reason")]
+        texts += [text for each in record["weights"].values() for text in (each["transform"], *each["sources"])]
+        if not all(isinstance(text, str) for text in texts):
+            raise TypeError("a name is not text")
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise BertfuseError(f"the fused file's record is damaged ({error!r}): fuse the export again") from error
     return record
 
 
+def _require_readable(graph: gs.Graph, weights_before: int) -> None:
+    """Each role of a shared weight gets a copy in the file."""
+    if sum(map(ops.is_plugin, graph.nodes)) > MAX_PLUGINS:
+        raise BertfuseError(f"fused, the graph has more than {MAX_PLUGINS} plugin nodes, which is the limit")
+    if 4 * weight_count(graph) > (most := budget.most_bytes(weights_before)):
+        raise BertfuseError(f"fused, the graph has more than {most / 2**30:.1f} GiB of weights, which is the limit")
+
+
 def fuse_model(model: Model) -> None:
-    """Fuses in place, and stores the record in the metadata. A fused model is left as it is."""
+    """Fuses in place, and stores the record in the metadata. A fused model is only checked."""
     if record_of(model) is not None:
+        cost.check(model)
         return
-    graph = model.graph
+    with budget.for_weights(weights := weight_count(model.graph)):
+        _fuse(model)
+    _require_readable(model.graph, weights)
+
+
+def _fuse(model: Model) -> None:
+    graph, ledger = model.graph, Ledger()
     prepare(graph)
-    ledger = Ledger()
     stripped = qdq.strip(graph, ledger)
-    probe = Probe(graph)
+    cost.check_probed(probe := Probe(graph))
     reasons: dict[str, str] = {}
     for rules in _STAGES:
         declined = rewrite(graph, rules, probe=probe, ledger=ledger)
@@ -92,5 +111,6 @@ def without_rounding(export: Model) -> Model | None:
     if record_of(export) is not None or not any(node.op == "QuantizeLinear" for node in export.graph.nodes):
         return None
     model = export.copy()
-    prepare(model.graph)
-    return model if qdq.strip(model.graph, Ledger()).dropped else None
+    with budget.for_weights(weight_count(model.graph)):
+        prepare(model.graph)
+        return model if qdq.strip(model.graph, Ledger()).dropped else None

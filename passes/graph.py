@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from pipeline.passes import budget
 from pipeline.plugins import ops
 from pipeline.plugins.dtypes import type_code
 
@@ -46,6 +47,7 @@ def is_used_once(graph: gs.Graph, tensor: gs.Tensor) -> bool:
 def redirect(old: gs.Tensor, new: gs.Tensor, nodes: Iterable[gs.Node] | None = None) -> None:
     """Makes these nodes, or all, read `new` in place of `old`."""
     for node in list(old.outputs if nodes is None else nodes):
+        budget.check_time()
         node.inputs = [new if tensor is old else tensor for tensor in node.inputs]
 
 

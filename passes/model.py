@@ -1,5 +1,6 @@
 """A model in memory, and its passage to and from protobuf with the large weights left out."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -11,9 +12,12 @@ from onnx_graphsurgeon.logger import G_LOGGER
 
 from pipeline.plugins import ops
 from pipeline.plugins.dtypes import type_code
+from pipeline.plugins.errors import BertfuseError
 
 HEAVY_BYTES = 4096
 _IR_WITH_OVERLOADS = 10
+
+G_LOGGER.severity = G_LOGGER.CRITICAL + 1  # it prints a model's names raw, and warns of BF16, which stays as it is
 
 Weights = dict[str, np.ndarray]
 
@@ -31,8 +35,7 @@ class Model:
         del skeleton.graph.initializer[:]
         declare(skeleton, small)
         weights = {**weights, **small}
-        with G_LOGGER.suppress():  # it warns of BF16, which stays as it is
-            graph = gs.import_onnx(skeleton)
+        graph = gs.import_onnx(skeleton)
         for tensor in graph.inputs:
             if tensor.name in weights:
                 tensor.to_constant(weights[tensor.name])
@@ -80,8 +83,12 @@ class Model:
     def expanded(self, chosen: Callable[[gs.Node], bool] = lambda node: True) -> "Model":
         """A copy in which the chosen plugin nodes are replaced by their reference bodies."""
         skeleton, weights = self.to_proto(chosen)
-        inlined = onnx.inliner.inline_local_functions(skeleton)
-        return Model.from_proto(onnx.shape_inference.infer_shapes(inlined) if skeleton.functions else inlined, weights)
+        if skeleton.functions:
+            try:
+                skeleton = onnx.shape_inference.infer_shapes(onnx.inliner.inline_local_functions(skeleton))
+            except onnx.shape_inference.InferenceError as error:
+                raise BertfuseError(f"the fused graph is damaged: {error}") from error
+        return Model.from_proto(skeleton, weights)
 
     def copy(self) -> "Model":
         """A graph to edit freely. The weights' memory is shared."""
@@ -100,3 +107,9 @@ def declare(skeleton: onnx.ModelProto, weights: Mapping[str, np.ndarray]) -> Non
 
 def constants(graph: gs.Graph) -> Iterator[gs.Constant]:
     return (tensor for tensor in graph.tensors().values() if isinstance(tensor, gs.Constant))
+
+
+def weight_count(graph: gs.Graph) -> int:
+    """In elements, with the values of Constant nodes."""
+    attributes = [value for node in graph.nodes for value in node.attrs.values() if isinstance(value, gs.Constant)]
+    return sum(math.prod(tensor.shape) for tensor in (*constants(graph), *attributes))

@@ -32,10 +32,13 @@ def refuse_optimised(graph: gs.Graph) -> None:
 def lift_constants(graph: gs.Graph) -> None:
     for node in graph.nodes:
         if node.op == "Constant" and not is_output(graph, node.outputs[0]):
-            ((name, value),) = node.attrs.items()
-            if name == "value" or name in _LITERAL_TYPES:
-                tensor = node.outputs.pop()
-                tensor.to_constant(value.values if name == "value" else np.array(value, _LITERAL_TYPES[name]))
+            try:
+                ((name, value),) = node.attrs.items()
+                if name == "value" or name in _LITERAL_TYPES:
+                    values = value.values if name == "value" else np.array(value, _LITERAL_TYPES[name])
+                    node.outputs.pop().to_constant(values)
+            except (ValueError, AttributeError, TypeError) as error:
+                raise BertfuseError(f"the model's constant '{node.outputs[0].name}' is damaged: {error}") from error
     graph.nodes = [node for node in graph.nodes if node.outputs]
 
 

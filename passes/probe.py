@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from pipeline.passes import budget
 from pipeline.passes.graph import READS_ONLY_SHAPE, longest_sequence
 from pipeline.passes.model import constants
 from pipeline.passes.rewrite import Declined, require
 from pipeline.passes.steps import Kind, Step
 from pipeline.plugins.dtypes import dtype_of
 
-MAX_ELEMENTS = 2**27  # in a tensor that a probe evaluates
+MAX_BYTES = 2**29  # in a tensor that a probe evaluates
+_LARGE = 2**24  # bytes
 _SMALL = 16  # elements: such values may be shapes, so they are always worked out
 _LONGEST_UNBOUNDED = 4096
 _MIXES_VALUES = {"MatMul", "Gemm", "Einsum", "Conv", "LayerNormalization", "Softmax", "Attention"}
@@ -28,6 +30,19 @@ def _identity(value: np.ndarray | None) -> Hashable:
     if value is None:
         return None
     return (value.dtype, value.shape, value.tobytes()) if value.size <= _SMALL else id(value)
+
+
+def require_modest(shape: tuple[int, ...], itemsize: int = 4) -> None:
+    require(math.prod(shape) * itemsize <= MAX_BYTES, f"checking it takes a tensor of more than {MAX_BYTES >> 20} MiB")
+
+
+def kept(values: np.ndarray) -> np.ndarray:
+    """The values as a probe stores them. Long masks are large, but each query has the same row."""
+    stored = values
+    if values.nbytes > _LARGE and values.ndim > 1 and (values == values[..., :1, :]).all():
+        stored = values[..., :1, :].copy()
+    require(budget.take(stored.nbytes), budget.SPENT)
+    return values if stored is values else np.broadcast_to(stored, values.shape)
 
 
 class Probe:
@@ -44,13 +59,13 @@ class Probe:
         # The graph inputs on whose values each tensor depends, and the tensors that carry the model's own data.
         self._sources = {name: frozenset([name]) for name in self._inputs}
         self._activations = {t.name for t in graph.inputs if len(t.shape or ()) > 2 and dtype_of(t) == np.float32}
-        for node, step in zip(graph.nodes, self.steps, strict=True):
+        for step in self.steps:
             read = () if step.op in READS_ONLY_SHAPE else step.inputs
             sources = frozenset().union(*(self._sources.get(name, ()) for name in read))
             table = self.constants.get(step.inputs[0]) if step.op == "Gather" else None
             looks_up = bool(sources) and table is not None and table.dtype.kind == "f"
             self._looked_up.update(sources if looks_up else ())
-            opaque = step.op.startswith(_RANDOM) or any(True for _ in node.subgraphs())
+            opaque = step.op.startswith(_RANDOM) or step.has_subgraphs
             self._sources.update(dict.fromkeys(step.outputs, sources))
             if looks_up or opaque or step.op in _MIXES_VALUES or not self._activations.isdisjoint(read):
                 self._activations.update(filter(None, step.outputs))
@@ -81,6 +96,7 @@ class Probe:
     def once(self, key: Hashable, work: Callable[[], Any]) -> Any:
         """Layers repeat one another, so most questions have been asked before."""
         if key not in self._memory:
+            budget.check_time()
             self._memory[key] = work()
         return self._memory[key]
 
@@ -105,13 +121,14 @@ class Probe:
         return list(dict.fromkeys([*self.samples, self.at(1, length)]))
 
     def noise(self, shape: tuple[int, ...]) -> np.ndarray:
-        require(math.prod(shape) <= MAX_ELEMENTS, f"checking it takes more than {MAX_ELEMENTS} elements")
-        return self.once(("noise", shape), lambda: np.random.default_rng(0).random(shape, np.float32) * 4 - 2)
+        require_modest(shape)
+        return self.once(("noise", shape), lambda: kept(np.random.default_rng(0).random(shape, np.float32) * 4 - 2))
 
     def masks(self, shape: tuple[int, ...], dtype: np.dtype) -> list[np.ndarray]:
         """No padding, right padding, left padding and holes. Every row has a real token."""
 
         def make() -> list[np.ndarray]:
+            require_modest(shape, 64)
             generator, (batch, sequence) = np.random.default_rng(0), shape
             right = np.arange(sequence) < np.maximum(sequence - 2 - 2 * np.arange(batch)[:, None], 1)
             holed = generator.random((2, batch, sequence)) < 0.6
@@ -122,7 +139,8 @@ class Probe:
 
     def run(self, step: Step, values: list[np.ndarray | None]) -> list[np.ndarray]:
         # The inputs are stored too: their ids must not pass to other arrays.
-        return self.once(("run", step.form, *map(_identity, values)), lambda: (step.run(values), values))[0]
+        key = ("run", step.form, *map(_identity, values))
+        return self.once(key, lambda: (list(map(kept, step.run(values))), values))[0]
 
 
 @dataclass(eq=False)
@@ -180,8 +198,9 @@ class Sample:
 
         def needs(name: str) -> Iterator[str]:
             require(name in self.probe.maker, f"it depends on the values of '{name}'")
-            kind = self.kinds.get(name)
-            require(kind and math.prod(kind[1]) <= MAX_ELEMENTS, f"'{name}' is too large to check, or of unknown shape")
+            dtype, shape = self.kind(gs.Variable(name))
+            require(not dtype.hasobject, "it depends on strings")
+            require_modest(shape, dtype.itemsize)
             return (read for read in self.probe.maker[name].inputs if read and known(read) is None)
 
         waiting = [tensor.name]

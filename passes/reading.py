@@ -1,10 +1,7 @@
 """Reads an ONNX file. Large weights stay on disk, mapped into memory."""
 
-import functools
 import math
-import mmap
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,78 +9,75 @@ import numpy as np
 import onnx
 import onnx.inliner
 import onnx.version_converter
+import onnx_graphsurgeon as gs
 from google.protobuf.message import DecodeError
 
-from pipeline.passes import wire
+from pipeline.passes import structure, wire
+from pipeline.passes.external import DataFiles, mapped
 from pipeline.passes.model import HEAVY_BYTES, Model, Weights, declare
 from pipeline.plugins import ops
 from pipeline.plugins.errors import BertfuseError
 
-MAX_NODES = 200_000
-_MAX_FIELDS = 5 * MAX_NODES
+MAX_FIELDS = 4_000_000
+_DAMAGE = (
+    *(ValueError, KeyError, TypeError, RuntimeError, DecodeError),
+    *(onnx.checker.ValidationError, onnx.shape_inference.InferenceError, onnx.version_converter.ConvertError),
+)
 _OPSET_WITH_FP8 = 19
 _MODELOPT_FP8 = {"TRT_FP8QuantizeLinear": "QuantizeLinear", "TRT_FP8DequantizeLinear": "DequantizeLinear"}
 
 
-def _map(path: Path) -> memoryview:
-    with path.open("rb") as file:
-        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b"")
-
-
 def _split(file: memoryview) -> tuple[onnx.ModelProto, list[tuple[onnx.TensorProto, memoryview]]]:
     """The model less its large initializers, and each of those with its raw data."""
-    model, heavy = onnx.ModelProto(), []
-    for number, whole, content in wire.fields(file):
+    reader, heavy = wire.Reader(MAX_FIELDS), []
+    outer, inner = bytearray(), bytearray()
+    for number, whole, content in reader.fields(file):
         if number != wire.GRAPH:
-            model.MergeFromString(bytes(whole))
+            outer += whole
             continue
-        kept = []
-        for count, (inner, field, tensor) in enumerate(wire.fields(content)):
-            if count > _MAX_FIELDS:
-                raise ValueError(f"its graph has more than {_MAX_FIELDS} entries, which is the limit")
-            parts = list(wire.fields(tensor)) if inner == wire.INITIALIZER and len(tensor) > HEAVY_BYTES else []
-            if raw := [data for part, _, data in parts if part == wire.RAW_DATA]:
-                rest = b"".join(entry for part, entry, _ in parts if part != wire.RAW_DATA)
-                heavy.append((onnx.TensorProto.FromString(rest), raw[-1]))
+        for kind, field, tensor in reader.fields(content):
+            rest, raw = bytearray(), None
+            for part, entry, data in (
+                reader.fields(tensor) if kind == wire.INITIALIZER and len(tensor) > HEAVY_BYTES else ()
+            ):
+                if part == wire.RAW_DATA:
+                    raw = data
+                else:
+                    rest += entry
+            if raw is None:
+                inner += field
             else:
-                kept.append(field)
-        model.graph.MergeFromString(b"".join(kept))
-    if not model.HasField("graph") or not model.opset_import:
+                heavy.append((onnx.TensorProto.FromString(bytes(rest)), raw))
+    model = onnx.ModelProto()
+    for message, encoded in ((model, outer), (model.graph, inner)):
+        if len(encoded) > MAX_FIELDS:  # an empty message takes two bytes in the file, and hundreds once parsed
+            reader.visit(memoryview(encoded), message.DESCRIPTOR)
+        message.MergeFromString(bytes(encoded))
+    if (not inner and not heavy) or not model.opset_import:
         raise ValueError("it holds no graph")
     return model, heavy
 
 
-def _external(tensor: onnx.TensorProto, path: Path, open_file: Callable[[Path], memoryview]) -> memoryview:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
-    data = path.parent / location
-    # The Hub's cache links a model and its data into one other folder.
-    inside = any(data.resolve().is_relative_to(folder) for folder in (path.parent.resolve(), path.resolve().parent))
-    if not inside or os.pardir in Path(location).parts:
-        raise BertfuseError(f"{path}: the data of '{tensor.name}' is at '{location}', outside the model's folder")
-    if not data.is_file():
-        raise BertfuseError(f"{path} keeps its weights in {data}, which is missing: copy it beside the model")
-    start = int(entries.get("offset", 0))
-    size = int(entries.get("length", len(open_file(data)) - start))
-    if not 0 <= start <= start + size <= len(open_file(data)):
-        raise BertfuseError(f"{data} is cut short: it lacks the data of '{tensor.name}'")
-    return open_file(data)[start : start + size]
-
-
 def _parse(path: Path) -> tuple[onnx.ModelProto, Weights]:
-    model, stored = _split(_map(path))
-    open_file = functools.cache(_map)
-    initializers = model.graph.initializer
+    """No tensor of the result names a file."""
+    model, stored = _split(mapped(path))
+    model.ClearField("training_info")
+    files, initializers = DataFiles(path), model.graph.initializer
     for index in reversed(range(len(initializers))):
         if initializers[index].data_location == onnx.TensorProto.EXTERNAL:
-            tensor = initializers.pop(index)
-            stored.append((tensor, _external(tensor, path, open_file)))
-    onnx.load_external_data_for_model(model, str(path.parent))  # of node attributes
+            stored.append((tensor := initializers.pop(index), files.take(tensor)))
+    for tensor in structure.tensors_in(model):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            tensor.raw_data = bytes(files.take(tensor))
+        structure.check_tensor(tensor, tensor.ByteSize())
 
     weights = {}
     for tensor, data in stored:
+        structure.check_tensor(tensor, len(data))
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
-        if len(data) > HEAVY_BYTES and len(data) == math.prod(tensor.dims) * dtype.itemsize:
+        if len(data) > (size := math.prod(tensor.dims) * dtype.itemsize):
+            raise ValueError(f"the tensor '{tensor.name}' has more data than its shape takes")
+        if HEAVY_BYTES < len(data) == size:
             weights[tensor.name] = np.frombuffer(data, dtype).reshape(tensor.dims)
         else:
             initializers.add(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(data))
@@ -96,26 +90,30 @@ def _parse(path: Path) -> tuple[onnx.ModelProto, Weights]:
     return model, weights
 
 
+def _check_plugin(node: gs.Node, opset: int) -> None:
+    """Its operands become part of its body's text, and its attributes constants of its kernels."""
+    kind = ops.OPS[node.op]
+    if kind(**{role: gs.Variable("") for role in ops.operands(node)}).attrs["operands"] != node.attrs["operands"]:
+        raise ValueError("its operands are not its op's")
+    for name, default in kind.attributes.items():
+        value = node.attrs[name]
+        if not isinstance(value, gs.Constant if default is None else type(default)):
+            raise TypeError(f"its {name} has another type")
+        if (isinstance(value, str) and not value.isidentifier()) or (name == "num_heads" and value < 1):
+            raise ValueError(f"its {name} has no meaning")
+    if [tensor.shape is not None for tensor in node.outputs] != [True]:
+        raise ValueError("it has not one output, with a shape")
+    kind.function(node.attrs, opset)
+
+
 def _check_plugins(model: Model, path: Path) -> None:
     for node in filter(ops.is_plugin, model.graph.nodes):
         try:
-            ops.OPS[node.op].function(node.attrs, model.graph.opset)
-            ops.arguments(node)
-        except (KeyError, ValueError) as error:
-            raise BertfuseError(f"{path}: '{node.name}' is not a {node.op} node that this release knows") from error
-
-
-def _check_order(skeleton: onnx.ModelProto) -> None:
-    if not skeleton.graph.output:
-        raise ValueError("its graph has no output")
-    if len(skeleton.graph.node) > MAX_NODES:
-        raise ValueError(f"it has more than {MAX_NODES} nodes, which is the limit")
-    graph = skeleton.graph
-    made = {"", *(t.name for t in graph.input), *(t.name for t in graph.initializer)}
-    made |= {name for node in graph.node for name in node.output}
-    wanted = [*(name for node in graph.node for name in node.input), *(tensor.name for tensor in graph.output)]
-    if missing := [name for name in wanted if name not in made]:
-        raise ValueError(f"nothing produces the tensor '{missing[0]}'")
+            _check_plugin(node, model.graph.opset)
+        except (KeyError, ValueError, TypeError, AttributeError) as error:
+            raise BertfuseError(
+                f"{path}: '{node.name}' is not a {node.op} node that this release knows ({error})"
+            ) from error
 
 
 def _standardise_fp8(graph: onnx.GraphProto) -> bool:
@@ -135,7 +133,7 @@ def _reading(path: Path) -> Iterator[None]:
         raise BertfuseError(f"{path} is a folder, not an ONNX file" if path.is_dir() else f"{path} does not exist")
     try:
         yield
-    except (ValueError, KeyError, RuntimeError, DecodeError, onnx.checker.ValidationError) as error:
+    except _DAMAGE as error:
         raise BertfuseError(f"{path} is not a usable ONNX model: {error}") from error
 
 
@@ -150,10 +148,13 @@ def read_model(path: Path) -> Model:
     """The model, with foreign functions inlined and an old opset raised to the one that our ops need."""
     with _reading(path):
         skeleton, weights = _parse(path)
-        _check_order(skeleton)
-        foreign = [(function.domain, function.name) for function in skeleton.functions if function.domain != ops.DOMAIN]
-        if foreign:
+        for index in reversed(range(len(skeleton.functions))):
+            if skeleton.functions[index].domain == ops.DOMAIN:  # our ops' bodies are our own, whatever the file says
+                del skeleton.functions[index]
+        structure.check(skeleton, len(weights))
+        if foreign := [(function.domain, function.name) for function in skeleton.functions]:
             skeleton = onnx.inliner.inline_selected_functions(skeleton, foreign)
+            structure.check(skeleton, len(weights))
         opset = _OPSET_WITH_FP8 if _standardise_fp8(skeleton.graph) else ops.OLDEST_OPSET
         standard = [entry.version for entry in skeleton.opset_import if entry.domain in ("", "ai.onnx")]
         foreign_nodes = any(node.domain not in ("", "ai.onnx") for node in skeleton.graph.node)

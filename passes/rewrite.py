@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import onnx_graphsurgeon as gs
 
+from pipeline.passes import budget
 from pipeline.passes.graph import is_output, producer, redirect
 from pipeline.passes.match import Pattern
 
@@ -96,6 +97,7 @@ def rewrite(graph: gs.Graph, rules: Sequence[Rule], **tools: Any) -> dict[str, s
     reasons: dict[str, str] = {}
 
     def attempt(node: gs.Node) -> Result | None:
+        budget.check_time()
         y = node.outputs[0]
         for each in (each for each in rules if node.op in each.pattern.roots):
             for found in each.pattern.fits(y, {}):

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx
@@ -10,7 +11,7 @@ import onnx_graphsurgeon as gs
 from onnx_graphsurgeon.exporters.onnx_exporter import OnnxExporter
 
 from pipeline.passes import cpu
-from pipeline.passes.rewrite import Declined
+from pipeline.passes.rewrite import Declined, require
 from pipeline.plugins.dtypes import type_code
 
 Kind = tuple[np.dtype, tuple[int, ...]]  # a tensor's type and shape
@@ -23,6 +24,7 @@ class Step:
     outputs: tuple[str, ...]
     form: bytes  # the node with its tensors numbered: equal for all nodes that do the same
     opset: int
+    has_subgraphs: bool
 
     @staticmethod
     def of(node: gs.Node, opset: int) -> "Step":
@@ -31,7 +33,11 @@ class Step:
         proto.input.extend(name and f"x{i}" for i, name in enumerate(inputs))
         proto.output.extend(name and f"y{i}" for i, name in enumerate(outputs))
         proto.attribute.extend(OnnxExporter.export_attributes(node.attrs))
-        return Step(node.op, inputs, outputs, proto.SerializeToString(), opset)
+        return Step(node.op, inputs, outputs, proto.SerializeToString(), opset, any(True for _ in node.subgraphs()))
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        """One that is an integer."""
+        return next((each.i for each in onnx.NodeProto.FromString(self.form).attribute if each.name == name), default)
 
     def infer(self, kinds: Sequence[Kind | None], values: Sequence[np.ndarray | None]) -> list[Kind | None]:
         """An output is None if its shape does not follow from the inputs' shapes and the known values."""
@@ -48,11 +54,11 @@ class Step:
 
     def measure(self, shape: tuple[int, ...]) -> np.ndarray:
         """What a Shape or Size node gives."""
-        limits = {attribute.name: attribute.i for attribute in onnx.NodeProto.FromString(self.form).attribute}
         sizes = np.array(shape, np.int64)
-        return sizes[limits.get("start") : limits.get("end")] if self.op == "Shape" else np.array(sizes.prod())
+        return sizes[self.attribute("start") : self.attribute("end")] if self.op == "Shape" else np.array(sizes.prod())
 
     def run(self, values: Sequence[np.ndarray | None]) -> list[np.ndarray]:
+        require(not self.has_subgraphs, f"it depends on a {self.op} node")  # which may never end
         feeds = {f"x{i}": value for i, value in enumerate(values) if value is not None}
         try:
             return _session(self.form, self.opset, tuple((n, v.dtype) for n, v in feeds.items())).run(None, feeds)

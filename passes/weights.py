@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from pipeline.passes import budget
 from pipeline.passes.rewrite import require
 
 COPY = "copy"
@@ -33,6 +34,8 @@ class Ledger:
         if (key := (origins, transform, detail)) not in self._made:
             steps = [*dict.fromkeys(origin.transform for origin in origins), transform]
             tensor = gs.Constant(f"weight@{len(self._made)}", compute(*(source.values for source in sources)))
+            is_view = any(np.may_share_memory(tensor.values, source.values) for source in sources)
+            require(is_view or budget.take(tensor.values.nbytes), budget.SPENT)
             names = tuple(dict.fromkeys(name for origin in origins for name in origin.sources))
             self._origins[tensor.name] = Origin(names, ", ".join(step for step in steps if step != COPY) or COPY)
             self._made[key] = tensor

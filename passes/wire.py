@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from google.protobuf.descriptor import Descriptor
+
 GRAPH, INITIALIZER, RAW_DATA = 7, 5, 9  # field numbers in ModelProto, GraphProto and TensorProto
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
@@ -16,7 +18,7 @@ def _varint(data: memoryview, at: int) -> tuple[int, int]:
     raise ValueError("it ends in the middle of a number")
 
 
-def fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
+def _fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
     """Each field's number, its bytes, and its content (empty unless the field has a length)."""
     at = 0
     while at < len(message):
@@ -35,6 +37,26 @@ def fields(message: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
             raise ValueError("it is cut short, or is not a protobuf message")
         yield key >> 3, message[at:end], message[content:end]
         at = end
+
+
+class Reader:
+    """Reads a limited number of fields in all."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._count = limit, 0
+
+    def fields(self, message: memoryview) -> Iterator[tuple[int, memoryview, memoryview]]:
+        for field in _fields(message):
+            self._count += 1
+            if self._count > self._limit:
+                raise ValueError(f"it has more than {self._limit} protobuf fields, which is the limit")
+            yield field
+
+    def visit(self, message: memoryview, kind: Descriptor) -> None:
+        """Counts the fields of a message and of those inside it."""
+        for number, _, content in self.fields(message):
+            if (field := kind.fields_by_number.get(number)) and field.message_type:
+                self.visit(content, field.message_type)
 
 
 def header(number: int, size: int) -> bytes:

@@ -1,7 +1,10 @@
 """Writes a model as an ONNX file, one weight at a time."""
 
 import io
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -66,3 +69,12 @@ def model_bytes(model: Model) -> bytes:
     buffer = io.BytesIO()
     write_model(model, buffer)
     return buffer.getvalue()
+
+
+@contextmanager
+def temporary_file(model: Model) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as name:
+        path = Path(name) / "model.onnx"
+        with path.open("wb") as file, ExitStack() as files:
+            write_model(model, file, lambda: ("data", files.enter_context(path.with_name("data").open("wb"))))
+        yield path

@@ -1,5 +1,6 @@
 """Reads the checkpoints of NVIDIA's demoBERT builder: TensorFlow, a PyTorch state dict, or ONNX as named weights."""
 
+import functools
 import itertools
 import json
 import math
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 import transformers
 
+from pipeline import huggingface
 from pipeline.console import say
 from pipeline.passes.qdq import Range
 from pipeline.passes.reading import read_initializers
@@ -96,6 +98,8 @@ def _from_pytorch(path: Path) -> dict[str, np.ndarray]:
     try:
         state = torch.load(path, map_location="cpu", weights_only=True)
         state = next((state[key] for key in ("model", "state_dict") if key in state), state)
+        if sum(tensor.numel() for tensor in state.values()) > path.stat().st_size:
+            raise ValueError("its tensors have more values than the file has bytes")
         return {name: tensor.float().numpy() for name, tensor in state.items()}
     except Exception as error:  # unpickling has no narrower errors
         reason = first_line(error)
@@ -115,7 +119,9 @@ def _renamed(name: str) -> str:
 
 def _read_config(path: Path) -> transformers.BertConfig:
     try:
-        return transformers.BertConfig(**json.loads(path.read_bytes()))
+        # It could otherwise name an attention kernel on the Hub, which is code.
+        fields = {name: value for name, value in json.loads(path.read_bytes()).items() if "_implementation" not in name}
+        return transformers.BertConfig(**fields)
     except Exception as error:  # transformers validates with error types of its own
         raise BertfuseError(f"{path} is not a BERT config: {error}") from error
 
@@ -126,16 +132,16 @@ def _fill(path: Path, config: transformers.BertConfig, found: dict[str, np.ndarr
     words = found.get(sources.get("bert.embeddings.word_embeddings.weight", ""), ())
     if len(words) == -(-config.vocab_size // 8) * 8:
         config.vocab_size = len(words)
-    if any(name.startswith("qa_outputs") for name in sources):
-        model, sources = (
-            transformers.BertForQuestionAnswering(config),
-            {n: s for n, s in sources.items() if ".pooler." not in n},
-        )
-    else:
-        sources = {name.removeprefix("bert."): source for name, source in sources.items()}
-        model = transformers.BertModel(config, add_pooling_layer=any(name.startswith("pooler") for name in sources))
+    with torch.device("meta"):  # the config may ask for any size
+        if any(name.startswith("qa_outputs") for name in sources):
+            make = transformers.BertForQuestionAnswering
+            sources = {name: source for name, source in sources.items() if ".pooler." not in name}
+        else:
+            sources = {name.removeprefix("bert."): source for name, source in sources.items()}
+            has_pooler = any(name.startswith("pooler") for name in sources)
+            make = functools.partial(transformers.BertModel, add_pooling_layer=has_pooler)
+        wanted = {name: tuple(tensor.shape) for name, tensor in make(config).state_dict().items()}
 
-    wanted = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     problems = [f"{name} is missing" for name in wanted if name not in sources]
     problems += [f"{source} is extra" for name, source in sources.items() if name not in wanted]
     problems += [
@@ -146,6 +152,7 @@ def _fill(path: Path, config: transformers.BertConfig, found: dict[str, np.ndarr
     if problems:
         more = f", and {len(problems) - 6} more" * (len(problems) > 6)
         raise BertfuseError(f"{path} does not fit its {CONFIG}: {'; '.join(problems[:6])}{more}")
+    model = make(config)
     model.load_state_dict({name: torch.tensor(found[source]) for name, source in sources.items()})
     return model
 
@@ -168,6 +175,7 @@ def convert(path: Path, folder: Path, settings: Settings) -> dict[str, Range | N
     """Saves the checkpoint in `folder` as a HuggingFace model, with any tokenizer. Returns its trained ranges."""
     beside = Path(settings.config_dir or path.parent)
     config = _read_config(beside / CONFIG)
+    huggingface.require_few_layers(str(path), config)
     found = {".index": _from_tensorflow, ".onnx": _from_onnx}.get(path.suffix, _from_pytorch)(path)
     ranges = _take_ranges(path, found, config.num_hidden_layers)
     if unused := sorted(filter(_UNUSED.search, found)):

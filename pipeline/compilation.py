@@ -10,7 +10,7 @@ from pipeline.build import build_into, engine_folder
 from pipeline.console import say
 from pipeline.fuse import fused_from
 from pipeline.inspection import describe, fusion_lines
-from pipeline.passes.reading import read_model
+from pipeline.passes.cost import read_runnable
 from pipeline.plugins import library
 from pipeline.settings import DEFAULT_MODEL, ENGINE, EXPORTED, Settings, resolve
 from pipeline.validate import check
@@ -31,7 +31,7 @@ def compile_with(model: str, output: Path, settings: Settings) -> Path:
         build_into(folder, fused, export, settings)
         report = check(
             Target.at(folder),
-            read_model(export if export and export.is_file() else source),
+            read_runnable(export if export and export.is_file() else source),
             least_cosine=settings.min_cosine,
         )
         say("\n".join([*report.lines(), "Passed."]))

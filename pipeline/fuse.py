@@ -17,8 +17,9 @@ SOURCE = "bertfuse.source"  # the metadata key of a fused file's export, relativ
 
 
 def export_of(model: Model, path: Path) -> Path | None:
-    """The unfused export that the model at this path names."""
-    return path.parent / model.metadata[SOURCE] if SOURCE in model.metadata else None
+    """The unfused export that the model at this path names. It is only ever read, and only as an ONNX model."""
+    name = model.metadata.get(SOURCE, "")
+    return path.parent / name if name and name.isprintable() and not Path(name).is_absolute() else None
 
 
 def fused_from(source: Path, settings: Settings) -> tuple[Model, Path | None]:

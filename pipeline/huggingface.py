@@ -1,5 +1,8 @@
 """Loads a HuggingFace model for a task, with no remote code and nothing left at random values."""
 
+import copy
+import functools
+import json
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,6 +25,9 @@ _HEADS = {
     "hidden-states": ("", ["last_hidden_state", "pooler_output"]),
 }
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "sentencepiece.bpe.model", "spiece.model")
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+MAX_LAYERS = 256
+_FEW_PARAMETERS = 2**28
 
 
 class Wrapper(torch.nn.Module):
@@ -62,6 +68,37 @@ def _has_file(name: str, file: str) -> bool:
         return cached_file(name, file) is not None
     except OSError:
         return False
+
+
+def require_few_layers(name: str, config: Any) -> None:
+    layers = max(getattr(config, "num_hidden_layers", 0), getattr(config, "num_hidden_groups", 0))
+    if layers * max(getattr(config, "inner_group_num", 1), 1) > MAX_LAYERS:  # the last two are ALBERT's
+        raise BertfuseError(f"the config of '{name}' asks for more than {MAX_LAYERS} layers, which is the limit")
+
+
+def _weight_files(name: str) -> set[str]:
+    for file in _WEIGHT_FILES:
+        if _has_file(name, file):
+            return {file}
+        if _has_file(name, index := f"{file}.index.json"):
+            return set(json.loads(Path(cached_file(name, index)).read_bytes())["weight_map"].values())
+    return set()
+
+
+def _require_weights_to_fill(name: str, config: Any) -> None:
+    """transformers makes whatever the config asks for and the files lack, before it tells."""
+    require_few_layers(name, config)
+    files = _attempt(name, "weights", lambda: _weight_files(name))
+    if outside := [file for file in files if Path(str(file)).name != file]:
+        raise BertfuseError(f"'{name}' keeps weights at '{outside[0]}', which is not a file of its folder")
+    with torch.device("meta"):
+        make = functools.partial(
+            transformers.AutoModel.from_config, attn_implementation="eager", trust_remote_code=False
+        )
+        count = _attempt(name, "config", lambda: make(copy.deepcopy(config))).num_parameters()
+    stored = _attempt(name, "weights", lambda: sum(Path(cached_file(name, file)).stat().st_size for file in files))
+    if count > max(stored, _FEW_PARAMETERS):
+        raise BertfuseError(f"the config of '{name}' asks for {count} weights, but its files hold {stored} bytes")
 
 
 def _task_of(name: str, config: Any) -> str:
@@ -115,6 +152,7 @@ def load(name: str, task: str) -> Loaded:
             f"'{name}' ({config.model_type}) is a decoder or another kind of model: "
             "bertfuse compiles text encoders such as BERT, RoBERTa, DistilBERT, ELECTRA, ALBERT and MPNet"
         )
+    _require_weights_to_fill(name, config)
     task = _task_of(name, config) if task == "auto" else task
     embeds = task == "sentence-embedding"
     model, outputs = (_load_sentence_model(name), ["sentence_embedding"]) if embeds else _load_head(name, task)

@@ -3,6 +3,8 @@
 import json
 import math
 import random
+import shutil
+import warnings
 from collections import Counter
 
 import numpy as np
@@ -10,6 +12,7 @@ import onnx
 import onnx_graphsurgeon as gs
 import pytest
 import torch
+from onnxruntime import quantization
 from torch.nn import functional
 
 from pipeline import BertfuseError
@@ -74,6 +77,11 @@ def test_spellings_fuse_fully(choices, tmp_path):
     assert Counter(node.op for node in graph.nodes) == FULLY_FUSED
 
 
+def written_norm(x):
+    centred = x - x.mean(-1, keepdim=True)
+    return centred / ((centred * centred).mean(-1, keepdim=True) + 1e-6).sqrt()
+
+
 NEAR_MISSES = {
     "causal": ({"mask": lambda s, ids, mask: s + torch.full_like(s, -1e9).triu(1)}, "causal"),
     "window seen only at full length": ({"mask": window(LONGEST - 2)}, "windowed"),
@@ -94,6 +102,10 @@ NEAR_MISSES = {
     "broadcast skip": ({"norm": lambda norm, a, b: norm(a + b[:, :1])}, "broadcast"),
     "RMS norm": (
         {"norm": lambda _, a, b: (a + b) / (((a + b) ** 2).mean(-1, keepdim=True) + 1e-6).sqrt()},
+        "not a LayerNorm",
+    ),
+    "gamma for each token": (
+        {"norm": lambda _, a, b: written_norm(a + b) * torch.linspace(1, 2, LONGEST)[: a.shape[1], None] + 0.1},
         "not a LayerNorm",
     ),
     "no residual": ({"norm": lambda norm, a, b: norm(a)}, "neither a residual sum"),
@@ -168,6 +180,35 @@ def test_inner_tensor_as_output(inner, tmp_path):
     assert not report["leftovers"]
 
 
+@pytest.mark.parametrize("as_output", [False, True], ids=["second reader", "output"])
+def test_any_inner_tensor_may_be_wanted_elsewhere(as_output, tmp_path):
+    plain = onnx.shape_inference.infer_shapes(onnx.load(spellings.export(tmp_path / "plain.onnx")))
+    made = {name for node in plain.graph.node if node.op_type != "Constant" for name in node.output}
+    inner = [each.name for each in plain.graph.value_info if each.type.tensor_type.elem_type == 1 and each.name in made]
+    assert len(inner) > 30
+    for name in inner:
+        graph = gs.import_onnx(plain)
+        wanted = graph.tensors()[name]
+        if not as_output:
+            (wanted,) = graph.layer(op="Neg", inputs=[wanted], outputs=[gs.Variable("second", np.float32)])
+        graph.outputs.insert(0, wanted)
+        onnx.save(gs.export_onnx(graph), tmp_path / "model.onnx")
+        fused(tmp_path / "model.onnx")
+
+
+def test_mask_input_for_each_query_is_not_padding(tmp_path):
+    module = spellings.Encoder(mask=lambda s, ids, mask: s + (mask[:, None] - 1) * 1e4)
+    example, names = (torch.ones(2, 9, dtype=torch.int64), torch.ones(2, 9, 9)), ["input_ids", "attention_mask"]
+    axes = {"input_ids": {0: "batch", 1: "sequence"}, "attention_mask": {0: "batch", 1: "sequence", 2: "sequence"}}
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(module, example, tmp_path / "model.onnx", input_names=names, dynamic_axes=axes, dynamo=False)
+    fuse(tmp_path / "model.onnx", tmp_path / "fused.onnx", Settings())
+    assert "not one value for each token" in (tmp_path / "fused.report.json").read_text()
+    feeds = {"input_ids": np.arange(5)[None], "attention_mask": np.tri(5, dtype=np.float32)[None]}
+    (found,), (wanted,) = (cpu.open_session(tmp_path / name).run(None, feeds) for name in ("fused.onnx", "model.onnx"))
+    np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+
 def test_weights_get_demobert_names_and_layout(bert_onnx, tmp_path):
     (path := tmp_path / "model.onnx").write_bytes(bert_onnx.read_bytes())
     graph, report = fused(path)
@@ -238,10 +279,7 @@ def test_one_initializer_in_two_roles(tmp_path):
 
 def test_scalar_gamma_is_broadcast(tmp_path):
     def norm(_, a, b):
-        centred = (x := a + b) - x.mean(-1, keepdim=True)
-        return centred / ((centred * centred).mean(-1, keepdim=True) + 1e-6).sqrt() * 1.5 + torch.full(
-            (1, 1, WIDTH), 0.1
-        )
+        return written_norm(a + b) * 1.5 + torch.full((1, 1, WIDTH), 0.1)
 
     graph, _ = fused(spellings.export(tmp_path / "model.onnx", norm=norm))
     np.testing.assert_array_equal(weights_of(graph)["l0_attention_output_layernorm_gamma"], [1.5] * WIDTH)
@@ -280,6 +318,30 @@ def save_text(path, body, imports='"": 18'):
 def test_optimised_graph_is_refused(body, listed, tmp_path):
     with pytest.raises(BertfuseError, match=f"{listed}.*plain export"):
         fuse(save_text(tmp_path / "model.onnx", body, '"": 14, "com.microsoft": 1'), tmp_path / "out.onnx", Settings())
+
+
+def test_dynamically_quantised_model_is_refused(tmp_path):
+    quantization.quantize_dynamic(spellings.export(tmp_path / "plain.onnx"), tmp_path / "model.onnx")
+    with pytest.raises(BertfuseError, match=r"4 DynamicQuantizeLinear, 6 MatMulInteger.*plain export"):
+        fuse(tmp_path / "model.onnx", tmp_path / "out.onnx", Settings())
+
+
+def test_model_past_2_gb(tmp_path):
+    model = onnx.load(spellings.export(tmp_path / "small.onnx"))
+    words = next(tensor for tensor in model.graph.initializer if tensor.name == "words.weight")
+    with (tmp_path / "words").open("wb") as file:  # sparse: the rows that are added are zeros
+        file.write(words.raw_data)
+        file.truncate(2**31 + 2**20)
+    words.dims[0] = (2**31 + 2**20) // (4 * WIDTH)
+    onnx.external_data_helper.set_external_data(words, "words")
+    words.ClearField("raw_data")
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    try:
+        graph, _ = fused(tmp_path / "model.onnx")
+        assert Counter(node.op for node in graph.nodes) == FULLY_FUSED
+        assert [path.stat().st_size > 2**31 for path in tmp_path.glob("fused.onnx.*.data")] == [True]
+    finally:
+        shutil.rmtree(tmp_path)
 
 
 def test_nothing_to_fuse_says_so(tmp_path, capsys):

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 from pipeline import BertfuseError, files
 from pipeline.build import build
 from pipeline.fuse import fuse
+from pipeline.passes.graph import reroute_output, twin
 from pipeline.passes.reading import read_model
 from pipeline.settings import Settings
 from pipeline.validate import validate
@@ -83,6 +85,30 @@ def test_one_bad_token_fails_but_padding_does_not_count(bert_engine, corrupt):
     assert judge("y", feed, found, wanted, 0.999, unpadded=True).fault is None
     found[5, 77] = corrupt(found[5, 77])
     assert "[5, 77" in judge("y", feed, found, wanted, 0.999, unpadded=True).fault
+
+
+def test_one_bad_token_of_one_row_fails_the_command(bert_onnx, tmp_path):
+    fuse(bert_onnx, target := tmp_path / "fused.onnx", Settings())
+    graph = (model := read_model(target)).graph
+
+    def add(op, *inputs, **attrs):
+        return graph.layer(op=op, attrs=attrs, inputs=list(inputs), outputs=[op])[0]
+
+    y, ones = graph.outputs[0], add("Pow", graph.inputs[0], np.array(0))
+    row, token = (add("Equal", add("CumSum", ones, np.array(axis)), np.array(n + 1)) for axis, n in enumerate((2, 77)))
+    reroute_output(y, right := twin(y, "right"))
+    chosen = add("Unsqueeze", add("And", row, token), np.array([2]))
+    graph.layer(op="Where", inputs=[chosen, add("Neg", right), right], outputs=[y])
+    files.save_model(model, target)
+    with pytest.raises(BertfuseError, match=r"'last_hidden_state' is off by .* at \[2, 77\]"):
+        validate(target)
+
+
+@pytest.mark.parametrize("precision", ["fp8", "int8"])
+def test_8_bit_engines_are_judged_by_row(precision, bert_engine):
+    target = Target.at(bert_engine)
+    comparison = replace(target, manifest=replace(target.manifest, precision=precision)).comparison([])
+    assert (comparison.least_cosine, comparison.by_row) == (0.95, True)
 
 
 def test_moved_engine_asks_for_its_reference(bert_engine, bert_onnx, tmp_path):

@@ -11,7 +11,7 @@ from pipeline.passes.fusions.scores import Additive, read_masking, read_scale
 from pipeline.passes.graph import has_one_reader, is_output, is_read_only_by, made_by, producer, readers
 from pipeline.passes.match import op, var
 from pipeline.passes.paths import MOVES, Path, close, longest_path_to, mask_of
-from pipeline.passes.probe import Probe, Sample
+from pipeline.passes.probe import Probe, Sample, kept
 from pipeline.passes.rewrite import Declined, Replacement, feeding, require, rule
 from pipeline.passes.weights import Ledger
 from pipeline.plugins import ops
@@ -178,7 +178,7 @@ def written_out(
             whole = math.prod(sample.shape(tensor)) == batch * heads * length**2 and sample.shape(tensor)[-1] == length
             require(whole, "its scores are not one for each head, query and key")
         shape = (1, 1, 1, 1) if broadcasts else sample.shape(path.start)
-        data = probe.once(("level", shape, level), lambda: np.full_like(probe.noise(shape), level))
+        data = probe.once(("level", shape, level), lambda: kept(np.full_like(probe.noise(shape), level)))
         found = path.apply(sample, data, given)
         if broadcasts:
             return found
@@ -225,7 +225,7 @@ def standard_op(
         require(found.shape[-1] == sample.shape(parts[0].fc.inputs[0])[1], "its mask does not cover the keys")
         if found.dtype != bool:
             return found
-        return probe.once(("additive", id(found)), lambda: (np.where(found, _ZERO, -np.inf), found))[0]
+        return probe.once(("additive", id(found)), lambda: (kept(np.where(found, _ZERO, -np.inf)), found))[0]
 
     scale = node.attrs.get("scale", parts[0].columns.shape[1] ** -0.5)
     end = _merged_heads(probe, graph, y, parts[0].fc.inputs[0], arrange)

@@ -27,9 +27,10 @@ def _lookup(term: gs.Tensor) -> tuple[gs.Constant, gs.Tensor] | None:
 
 
 def _uncast(index: gs.Tensor, probe: Probe) -> gs.Tensor:
-    node = producer(index)
-    if node is not None and node.op == "Cast" and probe.samples[0].kind(node.inputs[0])[0] in (np.int32, np.int64):
-        return _uncast(node.inputs[0], probe)
+    while (node := producer(index)) is not None and node.op == "Cast":
+        if probe.samples[0].kind(node.inputs[0])[0] not in (np.int32, np.int64):
+            break
+        index = node.inputs[0]
     return index
 
 

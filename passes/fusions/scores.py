@@ -7,7 +7,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from pipeline.passes.paths import Path, mask_of, trials
-from pipeline.passes.probe import Probe, Sample
+from pipeline.passes.probe import Probe, Sample, require_modest
 from pipeline.passes.rewrite import require
 
 _MASKED = -9000.0  # exporters fill with -1e4, the lowest float or -inf; a bias may lift the first a little
@@ -40,11 +40,13 @@ def read_masking(
     )
     table = None
     if unpadded.any():
+        require_modest((heads, length, length))
         full = np.broadcast_to(unpadded, (longest.shape(x)[0], heads, length, length))[0]
         table = np.concatenate([full[:, :0:-1, 0], full[:, 0]], axis=1)
 
     def is_plain(found: np.ndarray, real: np.ndarray | None, length: int) -> bool:
         keys = np.True_ if real is None else real[:, None, None, :]
+        require_modest(np.broadcast_shapes(keys.shape, found.shape))
         wanted = 0 if table is None else _by_distance(table, length)
         return bool(np.where(keys, found == wanted, found <= _MASKED).all())
 

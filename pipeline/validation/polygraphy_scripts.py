@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pipeline.console import printable
 from pipeline.settings import ENGINE
 from pipeline.validation.judge import Comparison
 from pipeline.validation.target import Target
@@ -29,5 +30,5 @@ def load_data() -> Iterator[dict[str, np.ndarray]]:
 def compare_outputs(found: Mapping[str, np.ndarray], wanted: Mapping[str, np.ndarray]) -> Mapping[str, bool]:
     passed = _comparison()(found, wanted)
     for verdict in _comparison().verdicts[-len(passed) :]:
-        print(f"{verdict.output} ({verdict.feed}): {verdict.fault or 'agrees'}")
+        print(printable(f"{verdict.output} ({verdict.feed}): {verdict.fault or 'agrees'}"))
     return passed

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from pipeline import tokenizer
 from pipeline.fuse import export_of
 from pipeline.manifest import LOWERED, TOKENIZER, Manifest
+from pipeline.passes.cost import read_runnable
 from pipeline.passes.model import Model
 from pipeline.passes.reading import read_model
 from pipeline.plugins.errors import BertfuseError
@@ -36,7 +37,7 @@ class Target:
             manifest.verify(path)
             reference = path / manifest.reference if manifest.reference else None
             return Target(path, read_model(path / LOWERED), manifest, manifest.signature, reference)
-        model = read_model(path)
+        model = read_runnable(path)
         return Target(path, model, None, Signature.of(model.graph), export_of(model, path))
 
     def tokenizer_files(self) -> dict[str, str]:
@@ -48,6 +49,7 @@ class Target:
         return tokenizer.load(self.tokenizer_files())
 
     def find_reference(self, given: Path | None) -> Path:
+        """A file that is within the limits on what may be run."""
         if given is None and (self.reference is None or not self.reference.is_file()):
             recorded = f"its reference {self.reference} is missing" if self.reference else "it names no reference"
             raise BertfuseError(
@@ -55,6 +57,7 @@ class Target:
             )
         found = given or self.reference
         assert found
+        read_runnable(found)
         return found
 
     def feeds(self, on_gpu: bool) -> list[Feed]:
