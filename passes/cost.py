@@ -4,6 +4,7 @@ Shapes tell the cost of ordinary nodes. A graph with any other node, such as a l
 """
 
 import math
+import os
 import signal
 import subprocess
 import sys
@@ -88,7 +89,8 @@ def _try(probe: Probe) -> None:
     size = _TRIAL_BYTES + 12 * sum(values.size for values in probe.constants.values())
     with temporary_file(Model(probe.graph)) as path:
         command = [sys.executable, "-P", trial.__file__, str(path), str(seconds), str(size)]
-        code = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL).returncode
+        environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}  # each thread's buffer would count as memory
+        code = subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL).returncode
     if code == -signal.SIGXCPU:
         raise BertfuseError(
             f"a trial run of the graph took more than {seconds} s, which is the limit: does a loop end?"

@@ -141,16 +141,12 @@ def _drop_pairs(graph: gs.Graph) -> tuple[int, list[tuple[gs.Node, Range]]]:
         x = x.inputs[0].inputs[0]
         # onnxruntime's quantiser deletes a ReLU, and leaves its work to a range that starts at zero.
         node.op, node.attrs, node.inputs = "Relu" if lowest == 0 and x.name in signed else "Identity", {}, [x]
-        ranges[outputs[0]] = narrowest([(lowest, highest), ranges.get(x.name, (lowest, highest))])
+        before = ranges.get(x.name, (lowest, highest))
+        ranges[outputs[0]] = max(lowest, before[0]), min(highest, before[1])
         signed.update(outputs if lowest < 0 and x.name in signed else ())
         dropped += 1
     drop_identities(graph)
     return dropped, products
-
-
-def narrowest(ranges: list[Range]) -> Range:
-    """What clamping to each in turn leaves."""
-    return max(lowest for lowest, _ in ranges), min(highest for _, highest in ranges)
 
 
 def strip(graph: gs.Graph, ledger: Ledger) -> Stripped:

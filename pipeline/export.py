@@ -79,7 +79,7 @@ def _check(model: Model, loaded: huggingface.Loaded) -> float:
     odd = odd_feed(signature, (3, loaded.config.max_position_embeddings - 2), tokenizer.load(loaded.tokenizer))
     comparison = Comparison([make_feed(signature, 1, 4, ("none",)), odd], _LEAST_COSINE, ())
     compare(ModelRunner(model), (SessionRunner(run, signature), comparison))
-    if fault := next((verdict for verdict in comparison.verdicts if verdict.fault), None):
+    if fault := comparison.first_fault:
         raise BertfuseError(f"the export differs from PyTorch: '{fault.output}' {fault.fault} on the feed {fault.feed}")
     return max(verdict.largest_difference for verdict in comparison.verdicts)
 

@@ -51,14 +51,16 @@ class Loaded:
     tokenizer: dict[str, str]  # as metadata; empty if the model has none
 
 
+def _needs_code(name: str) -> BertfuseError:
+    return BertfuseError(f"'{name}' needs its own Python code, which bertfuse never runs: export it yourself")
+
+
 def _attempt(name: str, what: str, load: Callable[[], Any]) -> Any:
     try:
         return load()
     except Exception as error:  # each of the Hub's, the config's and the weights' libraries has its own errors
         if "trust_remote_code" in str(error):
-            raise BertfuseError(
-                f"'{name}' needs its own Python code, which bertfuse never runs: export it yourself"
-            ) from error
+            raise _needs_code(name) from error
         reason = first_line(error)
         raise BertfuseError(f"cannot load the {what} of '{name}' (a Hub name or a local folder): {reason}") from error
 
@@ -137,6 +139,15 @@ def _load_head(name: str, task: str) -> tuple[torch.nn.Module, list[str]]:
 def _load_sentence_model(name: str) -> torch.nn.Module:
     from sentence_transformers import SentenceTransformer
 
+    def modules() -> list[tuple[str, Path]]:
+        listed = json.loads(Path(cached_file(name, "modules.json")).read_bytes())
+        return [(str(each["type"]), Path(each["path"])) for each in listed]
+
+    for kind, path in _attempt(name, "modules", modules) if _has_file(name, "modules.json") else []:
+        if not kind.startswith("sentence_transformers."):
+            raise _needs_code(name)
+        if path.is_absolute() or ".." in path.parts:
+            raise BertfuseError(f"'{name}' keeps a module at '{path}', outside its folder")
     _load_head(name, "hidden-states")  # sentence-transformers would fill missing weights at random
     options = {"attn_implementation": "eager", "dtype": torch.float32}
     return _attempt(

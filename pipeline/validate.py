@@ -80,63 +80,69 @@ def _require_same_interface(signature: Signature, reference: Model) -> None:
         )
 
 
+def _run(target: Target, references: list[tuple[Model, Comparison]]) -> tuple[str, str | None, Model, layers.Run]:
+    """Fills the comparisons. Returns what ran, what did not, and a model with a way to run it for its inner tensors."""
+    obstacle, model = why_not_runnable(target), target.model
+    has_kernels = (target.path / library.NAME).exists()
+    rows_stand_alone = not obstacle and all(map(ops.is_plugin, model.graph.nodes)) and not target.signature.fixed(0)
+    runners = [(ModelRunner(reference, rows_stand_alone), comparison) for reference, comparison in references]
+    if obstacle is None:
+        with Session(target.path) as session:
+            compare(SessionRunner(session.run, target.signature), *runners)
+        tapped = functools.partial(_on_plugins, target.path) if has_kernels else layers.on_cpu
+        return f"the engine ({cuda.device_at(0).name})", None, model, tapped
+    ran, not_run = "the file in onnxruntime", None
+    if target.manifest:
+        ran, not_run = "the engine's graph and weights through the reference bodies", f"the kernels, since {obstacle}"
+        if has_kernels:
+            created = direct.rehearse(model, host.Library(target.path / library.NAME))
+            ran = f"{created} plugins up to their first launch, and {ran}"
+        model = as_reference(model)
+    compare(ModelRunner(model), *runners)
+    return ran, not_run, model, layers.on_cpu
+
+
+def _failure(comparison: Comparison, by_layer: list[Verdict], rounded: Comparison) -> str | None:
+    if fault := comparison.first_fault:
+        layer = next((verdict.output for verdict in by_layer if verdict.fault), None)
+        advice = f" The first layer that diverges is {layer}." if layer else ""
+        if comparison.least_cosine:
+            advice += " If rounding is the cause, build with more bits, such as --fp32, or set --min-cosine."
+    elif rounded.first_fault:
+        fault = max(rounded.verdicts, key=lambda verdict: verdict.share_of_limit)
+        advice = (
+            " The cause is the export's quantisation of activations, which `fuse` dropped: without it, the two agree."
+            " If the model was trained to rely on its clamps, build with --int8, which keeps those on the GEMMs'"
+            " inputs. If quantising damaged it, `bertfuse evaluate` scores both, and --min-cosine sets another limit."
+        )
+    else:
+        return None
+    return f"the output '{fault.output}' {fault.fault} on the feed {fault.feed}.{advice}"
+
+
 def _examine(
     target: Target, reference: Model, feeds: list[Feed] | None, least_cosine: float | None, wants_layers: bool = False
 ) -> Report:
     _require_same_interface(target.signature, reference)
-    obstacle, model = why_not_runnable(target), target.model
-    has_kernels = (target.path / library.NAME).exists()
-    comparison = target.comparison(feeds or target.feeds(on_gpu=obstacle is None))
+    comparison = target.comparison(feeds or target.feeds(on_gpu=why_not_runnable(target) is None))
     # Rounding that `fuse` dropped must not hide a mistake, so the usual limit holds against the export without it.
     rounded = Comparison(comparison.feeds, min(least_cosine or 1, EIGHT_BIT_COSINE), comparison.unpadded, by_row=True)
     references = [(reference, comparison)]
-    if trained.dropped_pairs(model) and not comparison.by_row and (unrounded := without_rounding(reference)):
+    if trained.dropped_pairs(target.model) and not comparison.by_row and (unrounded := without_rounding(reference)):
         references, reference = [(unrounded, comparison), (reference, rounded)], unrounded
         least_cosine = None if least_cosine == rounded.least_cosine else least_cosine
     comparison.least_cosine = least_cosine or comparison.least_cosine
-    rows_stand_alone = not obstacle and all(map(ops.is_plugin, model.graph.nodes)) and not target.signature.fixed(0)
-    runners = [(ModelRunner(each, rows_stand_alone), judged_by) for each, judged_by in references]
-    tapped, not_run = layers.on_cpu, None
-    if obstacle is None:
-        with Session(target.path) as session:
-            compare(SessionRunner(session.run, target.signature), *runners)
-        ran = f"the engine ({cuda.device_at(0).name})"
-        tapped = functools.partial(_on_plugins, target.path) if has_kernels else tapped
-    else:
-        ran = "the file in onnxruntime"
-        if target.manifest:
-            ran, not_run = (
-                "the engine's graph and weights through the reference bodies",
-                f"the kernels, since {obstacle}",
-            )
-            if has_kernels:
-                created = direct.rehearse(model, host.Library(target.path / library.NAME))
-                ran = f"{created} plugins up to their first launch, and {ran}"
-            model = as_reference(model)
-        compare(ModelRunner(model), *runners)
+    ran, not_run, model, tapped = _run(target, references)
 
-    fault = next((verdict for verdict in comparison.verdicts if verdict.fault), None)
-    by_layer, failure = [], None
+    fault, by_layer = comparison.first_fault, []
     if (fault or wants_layers) and any(map(ops.is_plugin, model.graph.nodes)) and not comparison.by_row:
         known = {feed.label: feed for feed in comparison.feeds}
         small = [verdict for verdict in comparison.verdicts if known[verdict.feed].real.size <= _MOST_TAPPED_TOKENS]
         feed = known[(fault or max(small or comparison.verdicts, key=lambda verdict: verdict.share_of_limit)).feed]
         by_layer = list(layers.by_layer(model, tapped, reference, feed, comparison.least_cosine))
-    if fault:
-        failure = f"the output '{fault.output}' {fault.fault} on the feed {fault.feed}."
-        if layer := next((verdict.output for verdict in by_layer if verdict.fault), None):
-            failure += f" The first layer that diverges is {layer}."
-        if comparison.least_cosine:
-            failure += " If 16-bit arithmetic is the cause, build with --fp32, or set --min-cosine."
-    elif faults := [verdict for verdict in rounded.verdicts if verdict.fault]:
-        fault = max(faults, key=lambda verdict: verdict.share_of_limit)
-        failure = (
-            f"the output '{fault.output}' {fault.fault} on the feed {fault.feed}. The cause is the export's "
-            "quantisation of activations, which `fuse` dropped: without it, the two agree. If the model was trained to "
-            "rely on its clamps, build with --int8, which keeps those on the GEMMs' inputs. If quantising damaged it, "
-            "`bertfuse evaluate` scores both, and --min-cosine sets another limit."
-        )
-    return Report(ran, not_run, comparison.verdicts, by_layer, failure, rounded.verdicts)
+    return Report(
+        ran, not_run, comparison.verdicts, by_layer, _failure(comparison, by_layer, rounded), rounded.verdicts
+    )
 
 
 def _passed(report: Report) -> Report:

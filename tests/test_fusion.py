@@ -198,13 +198,13 @@ def test_any_inner_tensor_may_be_wanted_elsewhere(as_output, tmp_path):
 
 def test_mask_input_for_each_query_is_not_padding(tmp_path):
     module = spellings.Encoder(mask=lambda s, ids, mask: s + (mask[:, None] - 1) * 1e4)
-    example, names = (torch.ones(2, 9, dtype=torch.int64), torch.ones(2, 9, 9)), ["input_ids", "attention_mask"]
+    example, names = (torch.ones(2, 9, dtype=torch.int64), torch.ones(2, 9, 9).long()), ["input_ids", "attention_mask"]
     axes = {"input_ids": {0: "batch", 1: "sequence"}, "attention_mask": {0: "batch", 1: "sequence", 2: "sequence"}}
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(module, example, tmp_path / "model.onnx", input_names=names, dynamic_axes=axes, dynamo=False)
     fuse(tmp_path / "model.onnx", tmp_path / "fused.onnx", Settings())
     assert "not one value for each token" in (tmp_path / "fused.report.json").read_text()
-    feeds = {"input_ids": np.arange(5)[None], "attention_mask": np.tri(5, dtype=np.float32)[None]}
+    feeds = {"input_ids": np.arange(5)[None], "attention_mask": np.tri(5, dtype=np.int64)[None]}
     (found,), (wanted,) = (cpu.open_session(tmp_path / name).run(None, feeds) for name in ("fused.onnx", "model.onnx"))
     np.testing.assert_allclose(found, wanted, atol=1e-4)
 

@@ -122,7 +122,8 @@ def test_costly_graph_is_refused_within_4_gb(make, said, tmp_path):
     def limit():
         resource.setrlimit(resource.RLIMIT_DATA, (4 * 10**9, 4 * 10**9))
 
-    program = "from pipeline.passes import cost; cost.TRIAL_SECONDS = 2; from pipeline.cli import main; main()"
+    shorter = "from pipeline.passes import cost; cost.TRIAL_SECONDS = 2; " if "loop" in said else ""
+    program = f"{shorter}from pipeline.cli import main; main()"
     command = [sys.executable, "-c", program, "fuse", saved(make(), tmp_path), "-o", tmp_path / "fused.onnx"]
     done = subprocess.run(command, capture_output=True, text=True, preexec_fn=limit, timeout=300)
     assert (done.returncode, said in done.stderr) == (1, True), done.stderr
@@ -329,4 +330,15 @@ def test_shards_stay_inside_the_folder(bert_folder, tmp_path):
     index = {"metadata": {}, "weight_map": {"pooler.dense.bias": "../private.safetensors"}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(BertfuseError, match="not a file of its folder"):
+        export(str(folder), tmp_path / "model.onnx", Settings())
+
+
+@pytest.mark.parametrize(
+    ("kind", "path", "said"),
+    [("custom.Module", "", "its own Python code"), ("sentence_transformers.models.Dense", "../x", "outside its")],
+)
+def test_sentence_modules_name_no_code_and_no_other_folder(kind, path, said, bert_folder, tmp_path):
+    folder = shutil.copytree(bert_folder, tmp_path / "hf")
+    (folder / "modules.json").write_text(json.dumps([{"idx": 0, "name": "0", "path": path, "type": kind}]))
+    with pytest.raises(BertfuseError, match=said):
         export(str(folder), tmp_path / "model.onnx", Settings())

@@ -74,6 +74,10 @@ class Comparison:
     verdicts: list[Verdict] = field(default_factory=list)
     calls: int = 0
 
+    @property
+    def first_fault(self) -> Verdict | None:
+        return next((verdict for verdict in self.verdicts if verdict.fault), None)
+
     def _rows(self, name: str, values: np.ndarray, feed: Feed) -> np.ndarray:
         if name in self.unpadded:
             values = np.where(feed.real.reshape(*feed.real.shape, *[1] * (values.ndim - 2)), values, 0)

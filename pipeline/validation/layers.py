@@ -15,6 +15,8 @@ from pipeline.validation.feeds import Feed
 from pipeline.validation.judge import Verdict, judge
 from pipeline.validation.runners import ModelRunner
 
+Run = Callable[[Model, Arrays], Arrays]
+
 
 def on_cpu(model: Model, feeds: Arrays) -> Arrays:
     with G_LOGGER.verbosity(G_LOGGER.CRITICAL), ModelRunner(model) as runner:
@@ -39,9 +41,7 @@ def _finished(total: np.ndarray, norm: np.ndarray) -> np.ndarray:
         return (values - values.mean(-1, keepdims=True)) / values.std(-1, keepdims=True) * gamma + beta
 
 
-def by_layer(
-    model: Model, run: Callable[[Model, Arrays], Arrays], reference: Model, feed: Feed, least_cosine: float | None
-) -> Iterator[Verdict]:
+def by_layer(model: Model, run: Run, reference: Model, feed: Feed, least_cosine: float | None) -> Iterator[Verdict]:
     """Both models are run with their inner tensors as outputs. Fusion and lowering keep those tensors' names."""
     model, reference = model.copy(), reference.copy()
     theirs = reference.graph.tensors()

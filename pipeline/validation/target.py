@@ -50,13 +50,11 @@ class Target:
 
     def find_reference(self, given: Path | None) -> Path:
         """A file that is within the limits on what may be run."""
-        if given is None and (self.reference is None or not self.reference.is_file()):
-            recorded = f"its reference {self.reference} is missing" if self.reference else "it names no reference"
+        if (found := given or self.reference) is None or not (given or found.is_file()):
+            recorded = f"its reference {found} is missing" if found else "it names no reference"
             raise BertfuseError(
                 f"{self.path} cannot be judged, as {recorded}: give the unfused export with --reference"
             )
-        found = given or self.reference
-        assert found
         read_runnable(found)
         return found
 
