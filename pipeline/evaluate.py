@@ -41,6 +41,16 @@ def _number(example: Example) -> float:
     raise BertfuseError(f"{example.where} has the score {example.target!r}, which is not a number")
 
 
+def _numbers(examples: Sequence[Example]) -> list[float]:
+    if len(set(scores := list(map(_number, examples)))) == 1:
+        raise BertfuseError(f"every example has the score {scores[0]:g}, so there is no order to compare with")
+    return scores
+
+
+def _has_answers(example: Example) -> bool:
+    return isinstance(example.target, list) and all(isinstance(answer, str) for answer in example.target)
+
+
 def _label(example: Example, names: Sequence[str]) -> int:
     known = {str(i): i for i in range(len(names))} | {name.lower(): index for index, name in enumerate(names)}
     if (found := known.get(str(example.target).strip().lower().removesuffix(".0"))) is None:
@@ -57,7 +67,7 @@ def _cosines(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _answering(target: Target, examples: list[Example], longest: int) -> _Task:
-    if other := next((example for example in examples if not isinstance(example.target, list)), None):
+    if other := next((example for example in examples if not _has_answers(example)), None):
         raise BertfuseError(f"{other.where} has no list of answers: this model is scored on SQuAD's JSON")
     tokenizer = target.tokenizer()
     for example in examples:
@@ -80,7 +90,7 @@ def _answering(target: Target, examples: list[Example], longest: int) -> _Task:
 
 
 def _similarity(target: Target, examples: list[Example], longest: int) -> _Task:
-    scores = list(map(_number, examples))
+    scores = _numbers(examples)
     return _Task(
         encode(target.tokenizer(), [(text,) for example in examples for text in example.texts], longest),
         lambda rows: np.array([vector for (vector,) in rows], float),
@@ -90,7 +100,7 @@ def _similarity(target: Target, examples: list[Example], longest: int) -> _Task:
 
 
 def _scoring(target: Target, examples: list[Example], longest: int) -> _Task:
-    scores = list(map(_number, examples))
+    scores = _numbers(examples)
     return _Task(
         encode(target.tokenizer(), [example.texts for example in examples], longest),
         lambda rows: np.array([logits[0] for (logits,) in rows], float),
@@ -134,13 +144,16 @@ def evaluate(path: Path, data: Path, reference: Path | None = None, limit: int |
         example.require_texts(2 if kind in (Task.SPAN, Task.EMBEDDING) else None, f"a score for {kind.value}")
     task = _TASKS[kind](target, examples, longest)
     reference = target.find_reference(reference) if reference or target.reference else None
+    original = read_model(reference) if reference else None
+    if original and (outputs := [tensor.name for tensor in original.graph.outputs]) != list(target.signature.outputs):
+        raise BertfuseError(f"the reference is another model: it gives {outputs}, not {list(target.signature.outputs)}")
 
     with runner_of(target, longest) as runner:
         found = _predictions(runner, target, task, "Model")
     cut = 0 if kind is Task.SPAN else count_cut(task.encodings, longest)
     results = {"ran": runner.name, "examples": len(examples), "texts cut short": cut, "scores": task.score(found)}
-    if reference:
-        wanted = _predictions(on_cpu("the reference", read_model(reference), longest), target, task, "Reference")
+    if original:
+        wanted = _predictions(on_cpu("the reference", original, longest), target, task, "Reference")
         results |= {"reference": task.score(wanted), "agreement": task.agreement(found, wanted)}
     return results
 

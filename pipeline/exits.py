@@ -28,6 +28,20 @@ def prepare_process() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """A signal to stop takes effect at the end. Handlers that a library installs meanwhile are dropped."""
+    pending: list[int] = []
+    handlers = {number: signal.signal(number, lambda caught, _: pending.append(caught)) for number in _STOPS}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if pending:
+            signal.raise_signal(pending[0])
+
+
 def _message(error: BaseException) -> str:
     if isinstance(error, MemoryError):
         return "this machine ran out of memory"

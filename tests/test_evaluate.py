@@ -116,3 +116,12 @@ def test_answer_is_found_in_a_later_window(tmp_path):
     results = evaluate(path, tmp_path / "squad.json")
     assert set(results["scores"]) == {"exact match", "F1"}
     assert results["agreement"] == {"same answers, %": 100}
+
+
+def test_equal_scores_and_another_models_reference_are_refused(bert_onnx, tmp_path):
+    path = fused_file(models.save(tmp_path, "bert", "ForSequenceClassification", num_labels=1))
+    (data := tmp_path / "data.csv").write_text("text,score\na,1\nb,1\nc,2\n")
+    with pytest.raises(BertfuseError, match="every example has the score 1"):
+        evaluate(path, data, limit=2)
+    with pytest.raises(BertfuseError, match="the reference is another model"):
+        evaluate(path, data, bert_onnx)

@@ -6,9 +6,7 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +17,7 @@ import pipeline
 from pipeline import TextModel
 from tests import models
 from tests.test_evaluate import fused_file
+from tests.test_exits import started, wait_until
 
 pytest.importorskip("ray.data")
 TEXTS = [f"row {number} " + "filler " * (number % 13) for number in range(8000)]
@@ -32,11 +31,10 @@ def scorer(tmp_path_factory):
 @contextlib.contextmanager
 def running(model, lines, folder, *flags):
     (folder / "in.jsonl").write_text("\n".join(lines))
-    command = [sys.executable, "-m", "pipeline", "run", model, "-i", folder / "in.jsonl", "--ray", *flags]
+    arguments = ["run", model, "-i", "in.jsonl", "--ray", *flags]
     with tempfile.TemporaryDirectory() as scratch:  # a short path, for Ray's sockets
-        environment = os.environ | {"RAY_ADDRESS": "", "RAY_TMPDIR": scratch}
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "process_group": 0}
-        with psutil.Popen(command, env=environment, **options) as process:
+        environment = {"RAY_ADDRESS": "", "RAY_TMPDIR": scratch}
+        with started(folder, *arguments, env=environment, stdout=subprocess.PIPE) as process:
             try:
                 yield process
             finally:
@@ -45,34 +43,25 @@ def running(model, lines, folder, *flags):
         assert not list(Path(scratch).iterdir())
 
 
-def workers_of(process):
+def children_named(process, word):
     found = []
     for child in process.children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
-            if "MapWorker" in " ".join(child.cmdline()):
+            if word in " ".join(child.cmdline()):
                 found.append(child)
     return found
 
 
-def two_busy_workers(process):
-    """A worker has loaded the model once it has imported the tokenizer's library, so its first block is under way."""
-    deadline = time.monotonic() + 240
-    while process.poll() is None and time.monotonic() < deadline:
-        workers = workers_of(process)
-        if len(workers) == 2 and any("tokenizers" in each.path for w in workers for each in w.memory_maps()):
-            return sorted(workers, key=lambda w: not any("tokenizers" in each.path for each in w.memory_maps()))
-        time.sleep(0.05)
-    pytest.fail("the workers did not start")
-
-
-def assert_all_gone(processes):
-    _, alive = psutil.wait_procs(processes, timeout=10)
-    assert not [each for each in alive if each.status() != psutil.STATUS_ZOMBIE]
+def busy_worker_of_two(process):
+    """One that has the tokenizer's library has begun a block."""
+    workers = children_named(process, "MapWorker")
+    busy = (worker for worker in workers if any("tokenizers" in each.path for each in worker.memory_maps()))
+    return next(busy, None) if len(workers) == 2 else None
 
 
 def test_killed_worker_loses_no_row_and_a_bad_line_keeps_them(scorer, tmp_path):
     with running(scorer, [*map(json.dumps, TEXTS), "{"], tmp_path, "--workers", "2") as process:
-        victim, _ = two_busy_workers(process)
+        victim = wait_until(lambda: busy_worker_of_two(process), process)
         first = process.stdout.readline()
         victim.kill()
         family = process.children(recursive=True)
@@ -92,18 +81,24 @@ def test_killed_worker_loses_no_row_and_a_bad_line_keeps_them(scorer, tmp_path):
     assert addresses
     assert all(ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback for address in addresses)
     assert not any(word.endswith("dashboard.py") for word in commands)  # it would ask the clouds' metadata services
-    assert_all_gone(family)
+    assert not any(each.is_running() for each in family)
 
 
-def test_ctrl_c_stops_the_cluster_and_leaves_no_file(scorer, tmp_path):
+def agent_of(process):
+    """The raylet starts it, and it outlives a raylet that is killed early."""
+    return children_named(process, "agent.py")
+
+
+@pytest.mark.parametrize("moment", [agent_of, busy_worker_of_two])
+def test_ctrl_c_stops_the_cluster_and_leaves_no_file(moment, scorer, tmp_path):
     with running(scorer, map(json.dumps, TEXTS), tmp_path, "--workers", "2", "-o", tmp_path / "out.jsonl") as process:
-        two_busy_workers(process)
+        wait_until(lambda: moment(process), process)
         family = process.children(recursive=True)
         os.killpg(process.pid, signal.SIGINT)
         _, said = process.communicate()
     assert (process.returncode, "Traceback" in said) == (130, False)
     assert [path.name for path in tmp_path.iterdir()] == ["in.jsonl"]
-    assert_all_gone(family)
+    assert not any(each.is_running() for each in family)
 
 
 @pytest.mark.gpu

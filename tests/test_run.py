@@ -74,11 +74,14 @@ def test_bad_line_keeps_earlier_answers_and_an_earlier_file(bad, embedder, tmp_p
     ("source", "content", "output", "said"),
     [
         ("a.csv", "first,second\n", "out.jsonl", "no header"),
+        ("a.csv", "Text,text\na,b\n", "out.jsonl", "two columns named 'text'"),
+        ("a.jsonl", "1" * 5000, "out.jsonl", "line 1 cannot be read"),
         ("a.txt", "fine", "out.csv", r"\.jsonl or \.parquet or \.npy"),
         ("a.jsonl", '"fine"', "a.jsonl", "is the input too"),
         ("a.parquet", "fine", "out.jsonl", "cannot be read as Parquet"),
         ("a.txt", "\n", "out.jsonl", "holds no example"),
     ],
+    ids=lambda value: value[:20],
 )
 def test_mistake_is_explained_and_writes_nothing(source, content, output, said, embedder, tmp_path):
     (tmp_path / source).write_text(content)
@@ -130,8 +133,10 @@ def test_answer_span_and_a_question_that_is_too_long(tmp_path):
         (found,) = model.run([("what", context := "some long context " * 30)])
         assert found["answer"] == context[found["start"] : found["end"]] != ""
         assert 0 < found["score"] < 1
-        with pytest.raises(BertfuseError, match="text 1 has a question of more than"):
-            model.run([(context[:120], context)])
+        answers = model.stream([("what", context), (context[:120], context)])
+        assert next(answers) == found
+        with pytest.raises(BertfuseError, match="text 2 has a question of more than"):
+            next(answers)
         with pytest.raises(BertfuseError, match="takes a pair of texts"):
             model.run(["alone"])
 

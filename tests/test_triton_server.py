@@ -22,6 +22,7 @@ from pipeline import BertfuseError, Session, files, manifest
 from pipeline.deploy.triton_repository import package
 
 grpc = pytest.importorskip("tritonclient.grpc")
+ROOT = Path(__file__).parent.parent
 LENGTHS = (1, 5, 17, 33, 8, 64)
 
 
@@ -31,7 +32,10 @@ def config_in(folder):
 
 @contextmanager
 def serving(repository, work):
-    """The wheel keeps a stub for each Python, which has to be told where this one is."""
+    """The wheel keeps a stub for each Python, which has to be told where this one is.
+
+    That for 3.11 ignores Python's variables: it goes by PATH and the working directory.
+    """
     if (spec := importlib.util.find_spec("pytriton")) is None:
         pytest.skip("needs the nvidia-pytriton wheel")
     root = Path(spec.origin).parent / "tritonserver"
@@ -39,8 +43,9 @@ def serving(repository, work):
     shutil.copy(root / f"python_backend_stubs/{sysconfig.get_python_version()}/triton_python_backend_stub", backend)
     environment = {
         "LD_LIBRARY_PATH": f"{root.parent.parent / 'nvidia_pytriton.libs'}:{sysconfig.get_config_var('LIBDIR')}",
+        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),
         "PYTHONHOME": sys.base_prefix,
-        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent.parent), *filter(None, sys.path)]),
+        "PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, sys.path)]),
     }
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -50,14 +55,14 @@ def serving(repository, work):
         *("--grpc-address=127.0.0.1", f"--grpc-port={port}", "--exit-timeout-secs=20"),
     ]
     with (log := work / "server.log").open("w") as file:
-        server = subprocess.Popen(command, env=os.environ | environment, stdout=file, stderr=file)
+        server = subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, stdout=file, stderr=file)
     try:
         deadline = time.monotonic() + 180
         while "Started GRPCInferenceService" not in log.read_text():
             assert server.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.1)
         with grpc.InferenceServerClient(f"127.0.0.1:{port}", channel_args=[("grpc.enable_http_proxy", 0)]) as client:
-            yield client, log
+            yield client, log, port
     finally:
         server.terminate()
         server.wait()

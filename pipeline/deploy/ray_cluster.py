@@ -1,23 +1,24 @@
 """Joins the Ray cluster that RAY_ADDRESS names, or else starts one that keeps to this machine."""
 
+import ctypes
 import logging
 import os
 import secrets
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from typing import Any
 from unittest import mock
 
-from pipeline import console
+from pipeline import console, exits
 from pipeline.plugins.errors import BertfuseError, first_line
 
+_PR_SET_CHILD_SUBREAPER = 36
 _NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DATA_USAGE_DISABLED": "1"}
 
 
 def _private() -> dict[str, str]:
-    """Ray reads these when it is imported."""
     return {
         # Despite its name this holds on Linux too: listen on loopback, and look for no route to a public host.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -27,10 +28,33 @@ def _private() -> dict[str, str]:
     }
 
 
+@contextmanager
+def _leaving_no_process() -> Iterator[None]:
+    """Stopped soon after it starts, Ray orphans its agents. This process adopts them, so that it can end them."""
+    import psutil
+
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    earlier = set(psutil.Process().children())
+    try:
+        yield
+    finally:
+        while left := set(psutil.Process().children()) - earlier:
+            for child in left:
+                with suppress(psutil.NoSuchProcess):
+                    child.kill()
+                    child.wait()
+
+
 def _start(ray: Any, scratch: str, options: dict[str, Any]) -> None:
     # Even with the dashboard and usage statistics off, Ray's API server asks three clouds' metadata services
     # who they are. No setting stops that, so the server is left out. A count of TPUs stops another such query.
-    with mock.patch("ray._private.services.start_api_server", return_value=(None, None)):
+    with (
+        exits.uninterrupted(),  # a half-started Ray can crash as it shuts down
+        mock.patch("ray._private.services.start_api_server", return_value=(None, None)),
+        mock.patch(
+            "ray._private.ray_constants.ENABLE_RAY_CLUSTER", False
+        ),  # if Ray was imported before its variable was set
+    ):
         ray.init("local", include_dashboard=False, resources={"TPU": 0}, _temp_dir=scratch, **options)
 
 
@@ -50,6 +74,7 @@ def ray_cluster() -> Iterator[Any]:
         options = {"logging_level": level, "log_to_driver": console.verbose}
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", dir=os.environ.get("RAY_TMPDIR")))
         stack.enter_context(redirect_stdout(sys.stderr))  # where Ray tells of a dead worker
+        stack.enter_context(_leaving_no_process())
         stack.callback(ray.shutdown)
         try:
             if joins:

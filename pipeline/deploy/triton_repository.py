@@ -92,10 +92,11 @@ def _server_command(target: Target, folder: Path) -> str:
 
 
 def package(path: Path, repository: Path, name: str | None = None) -> Path:
+    target = _target_at(path)
     name = name if name is not None else path.resolve().name.removesuffix(".onnx")
     if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
         raise BertfuseError(f"'{name}' cannot name a model: give a --name of letters, digits, '_', '.' and '-'")
-    target, folder = _target_at(path), repository / name
+    folder = repository / name
     if path.resolve().is_relative_to(folder.resolve()) or folder.resolve().is_relative_to(path.resolve()):
         raise BertfuseError(f"{folder} and the input {path} overlap: choose another repository or --name")
     by_token = _outputs_by_token(target)

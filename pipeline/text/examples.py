@@ -134,6 +134,9 @@ def _from_csv(path: Path, needs_header: bool) -> Iterator[Example]:
     first, rows = list(_cells(sample, delimiter)), _cells(itertools.chain(sample, lines), delimiter, path)
     if (at := _header_at(first)) is not None:
         header, rows = first[at][1], itertools.islice(rows, at + 1, None)
+        names = list(map(_plain, header))
+        if twice := next((name for name in (*_FIRST, *_SECOND) if names.count(name) > 1), None):
+            raise BertfuseError(f"{path} has two columns named '{twice}': rename one, such as to text_pair for a pair")
     else:
         width = len(first[0][1]) if first else 1
         if width > 3 or (first and needs_header):
@@ -190,6 +193,8 @@ def _from_lines(path: Path) -> Iterator[Example]:
                 yield _from_record(where, json.loads(line) if holds_json else line.strip())
         except json.JSONDecodeError as error:
             raise BertfuseError(f"{where} is not JSON: {error.msg}") from error
+        except (ValueError, RecursionError) as error:
+            raise BertfuseError(f"{where} cannot be read: {error}") from error
 
 
 def stream_examples(path: Path, needs_header: bool = False) -> Iterator[Example]:
@@ -211,7 +216,7 @@ def stream_examples(path: Path, needs_header: bool = False) -> Iterator[Example]
         yield from examples
     except UnicodeDecodeError as error:
         raise BertfuseError(f"{path} is not UTF-8 text (byte {error.start}): save it as UTF-8") from error
-    except (csv.Error, json.JSONDecodeError, RecursionError) as error:
+    except (csv.Error, ValueError, RecursionError) as error:
         raise BertfuseError(f"{path} cannot be read: {error}") from error
 
 

@@ -1,0 +1,123 @@
+"""Runs the manual's commands and programs that need no GPU, as written and in one folder.
+
+A Hub name is a valid relative path, so a tiny model in a folder of that name stands in for each real one.
+"""
+
+import importlib.util
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import torch
+from sentence_transformers import SentenceTransformer
+
+from pipeline.cli import app
+from pipeline.runtime import cuda
+from pipeline.settings import DEFAULT_MODEL
+from tests import models
+
+ROOT = Path(__file__).parent.parent
+# Later pages use what the first two make.
+PAGES = list(dict.fromkeys([ROOT / "README.md", ROOT / "docs/python.md", *sorted(ROOT.glob("docs/*.md"))]))
+SENTENCES = (ROOT / "pipeline/validation/sentences.txt").read_text(encoding="utf-8")
+# Installers, what needs a GPU or TensorRT, NVIDIA's own builder, and the server, which the client's example starts.
+NOT_RUN = re.compile(r"^(scripts/|pip |trtexec |tritonserver |python builder\.py|python -m benchmarks\.)| --tune\b")
+OURS = re.compile(r"(bertfuse|python -m pipeline) ")
+HUB_NAME = re.compile(r"""compile[ (]"?([\w-]+/[\w.-]+)(?<!\.ckpt)(?<!\.onnx)["\s]""")
+HEADS = {
+    "NER": ("ForTokenClassification", {}),
+    "squad": ("ForQuestionAnswering", {}),
+    "cross-encoder": ("ForSequenceClassification", {"num_labels": 1}),
+}
+
+
+def blocks_of(page):
+    return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+
+
+def stand_in_for(name):
+    head, config = next((head for word, head in HEADS.items() if word in name), ("", {}))
+    Path(name).mkdir(parents=True)
+    models.save(Path(name), "bert", head, **config)
+    if name.startswith("sentence-transformers/"):
+        SentenceTransformer(name, device="cpu").save("saved")
+        shutil.rmtree(name)
+        Path("saved").rename(name)
+
+
+def write_users_files():
+    for name in ("texts.txt", "my-sentences.txt"):
+        Path(name).write_text(SENTENCES, encoding="utf-8")
+    Path("texts.csv").write_text("id,text\n1,A ferry\n2,Two ferries\n")
+    Path("my-scored-pairs.csv").write_text("a ferry,a boat,4\na ferry,a poem,0\nseven,eight,2\n")
+    (squad := Path("squad")).mkdir()
+    models.save(squad, "bert", "ForQuestionAnswering", max_position_embeddings=384)
+    (squad / "config.json").rename(squad / "bert_config.json")
+    torch.save(
+        models.make("bert", "ForQuestionAnswering", max_position_embeddings=384).state_dict(), "squad/model.ckpt"
+    )
+
+
+def run_shell(block):
+    """Our commands run in this process, which saves importing PyTorch for each. A shell gets the others together."""
+    lines = [line for line in block.replace("\\\n", "").splitlines() if line.strip() and not line.startswith("#")]
+    commands = [command.strip() for line in lines for command in line.split("&&") if not NOT_RUN.search(line)]
+    if importlib.util.find_spec("ray") is None:
+        commands = [command for command in commands if "--ray" not in command]
+    if all(OURS.match(command) and "--ray" not in command for command in commands):
+        for command in commands:
+            assert not app(shlex.split(OURS.sub("", command, 1), comments=True), standalone_mode=False), command
+    else:
+        ours = f'bertfuse() {{ {shlex.quote(sys.executable)} -m pipeline "$@"; }}'
+        subprocess.run(["bash", "-euo", "pipefail", "-c", "\n".join([ours, *commands])], check=True)
+    return len(commands)
+
+
+def run_python(block):
+    if cuda.why_no_gpu():
+        block = block.split("with pipeline.Session(")[0]
+    if "tritonclient" not in block:
+        exec(block, {})
+    elif importlib.util.find_spec("tritonclient") and importlib.util.find_spec("pytriton"):
+        from tests.test_triton_server import serving
+
+        with serving(Path("models").resolve(), Path.cwd()) as (_, _, port):
+            exec(block.replace("127.0.0.1:8001", f"127.0.0.1:{port}"), {})
+    return 1
+
+
+def test_commands_and_programs_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=":")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(socket.socket, "connect", lambda _, address: pytest.fail(f"it connected to {address}"))
+    blocks = [block for page in PAGES for block in blocks_of(page) if " --trt " not in block[1]]
+    for name in {DEFAULT_MODEL, *(name for _, code in blocks for name in HUB_NAME.findall(code))}:
+        stand_in_for(name)
+    write_users_files()
+    ran = 0
+    for language, code in blocks:
+        print(code, file=sys.stderr)
+        ran += run_shell(code) if language == "sh" else run_python(code)
+    assert ran >= 20
+    assert all(Path(made).exists() for made in ("vectors.npy", "reference.json", "models/minilm/config.pbtxt"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, _, anchor in re.findall(r"\]\((?!http)([^)#]*)(#([^)]*))?\)", page.read_text(encoding="utf-8")):
+        linked = page.parent / path if path else page
+        assert linked.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
