@@ -51,6 +51,8 @@ def _examples(texts: Sequence[str], pair: str | None, source: Path | None) -> It
         if len(texts) == 1 and os.path.isfile(texts[0]):  # noqa: PTH113 (Path raises on a long text)
             say(f"Taking '{texts[0]}' as a text. To read that file, use --input.")
         return from_values(texts if pair is None else [(pair, text) for text in texts])
+    if source is None and sys.stdin is None:
+        raise BertfuseError("standard input is closed: give texts, or --input")
     return stream_examples(source or STDIN, needs_header=True)
 
 
@@ -98,6 +100,8 @@ def run(
     examples, stdout = _examples(texts, query, source), sys.stdout  # Ray gets another
     if output:
         files.require_not_input(output, source)
+    elif stdout is None:
+        raise BertfuseError("standard output is closed: name a file with -o")
     with _model_at(path, on_ray, workers) as model:
         say(f"Running on {model.runs_on}.")
         answers = _Answers(model, examples)

@@ -50,6 +50,11 @@ def test_closed_pipe_is_quiet(arguments, classifier, tmp_path):
     assert process.returncode == (1 if arguments == ["--help"] else 141)
 
 
+@pytest.mark.parametrize(("descriptor", "said"), [(0, "input is closed"), (1, "output is closed")])
+def test_run_names_a_closed_stream(descriptor, said, classifier, tmp_path):
+    assert said in started(tmp_path, "run", classifier, preexec_fn=lambda: os.close(descriptor)).communicate()[1]
+
+
 def test_full_disk_under_standard_output_gets_one_line(classifier, tmp_path):
     with Path("/dev/full").open("w") as full:
         process = started(tmp_path, "inspect", classifier, stdout=full)
