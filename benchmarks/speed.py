@@ -42,7 +42,7 @@ def prepare(size: str, work: Path, precision: str) -> tuple[Path, Path]:
         subprocess.run([sys.executable, "-m", "pipeline", "export", folder, "-o", export], check=True)
     if not engine.exists():
         options = [f"--{precision}", "-b", "256", "-o", engine]
-        if precision == "fp8":
+        if precision in ("fp8", "int8"):
             examples = {name: tensor.numpy() for name, tensor in feeds_of(f"{size}-8x64", "cpu").items()}
             np.savez(folder / "examples.npz", **examples)
             options += ["--calib", folder / "examples.npz", "--accuracy-budget", "1"]
@@ -54,7 +54,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", default=CASES)
     parser.add_argument("--torch-compile", action="store_true", help="also time torch.compile, which is slow to start")
-    parser.add_argument("--precision", choices=("fp16", "bf16", "fp8"), default="fp16")
+    parser.add_argument("--precision", choices=("fp16", "bf16", "fp8", "int8"), default="fp16")
     parser.add_argument("--work", type=Path, default=Path("artifacts/benchmarks"))
     parser.add_argument("--json", type=Path)
     arguments = parser.parse_args()

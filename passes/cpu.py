@@ -30,11 +30,8 @@ def open_session(model: Model | Path | bytes, optimise: bool = False, threads: i
     )  # it prints names raw
 
 
-def open_checked(model: Model | Path, optimise: bool = False) -> InferenceSession:
+def open_checked(model: Model, optimise: bool = False, name: object = "the graph") -> InferenceSession:
     """onnxruntime never opens a user's file itself: it would follow the file's own paths and function bodies."""
-    from pipeline.passes.cost import read_runnable  # which runs single nodes through this module
-
-    name, model = (model, read_runnable(model)) if isinstance(model, Path) else ("the graph", model)
     try:
         return open_session(model, optimise)
     except Exception as error:  # onnxruntime's errors share no narrower base

@@ -16,7 +16,7 @@ from pipeline.passes.reading import read_model
 from pipeline.plugins import host, library
 from pipeline.runtime import cuda
 from pipeline.runtime.chain import Chain
-from pipeline.runtime.program import Staging
+from pipeline.runtime.staging import Staging
 from pipeline.session import Session
 from pipeline.validation.feeds import make_feed
 
@@ -52,7 +52,7 @@ def _milliseconds_by_plugin(
                 if not isinstance(stage, Chain):
                     known |= stage(known) if callable(stage) else {}
                     continue
-                known |= (staging := Staging(stage, device))(known, stream.handle)
+                known |= (staging := Staging(stage, device)).run_arrays(known, stream.handle)
                 for name, taken in stage.seconds_by_node(stream.handle).items():
                     total[ops[name]] += 1000 * taken
                 del staging  # its buffers were in use until here

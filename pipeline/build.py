@@ -8,15 +8,16 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from pipeline import __version__, backends, files, fp8, manifest, tokenizer, tuning
+from pipeline import __version__, backends, eight_bits, files, manifest, tokenizer, tuning
 from pipeline.backends import direct, tensorrt
 from pipeline.console import progress_bar, say
 from pipeline.fuse import SOURCE, fused_from
 from pipeline.inspection import counted
-from pipeline.passes import lowering
+from pipeline.passes import lowering, trained
+from pipeline.passes.cost import read_runnable
 from pipeline.passes.model import Model
 from pipeline.plugins import host, library, ops
-from pipeline.plugins.dtypes import PRECISIONS
+from pipeline.plugins.dtypes import EIGHT_BITS, PRECISIONS
 from pipeline.plugins.errors import BertfuseError
 from pipeline.plugins.target import Target
 from pipeline.runtime import cuda
@@ -56,14 +57,18 @@ def _profiles(model: Model, settings: Settings) -> list[tuple[int, int]]:
     return list(itertools.product(batches, lengths))
 
 
-def _plugin_config(settings: Settings) -> lowering.PluginConfig:
+def _plugin_config(fused: Model, settings: Settings) -> lowering.PluginConfig:
     enabled = {
         ops.EmbLayerNorm.name: settings.embedding_plugin,
         ops.QKVToContext.name: settings.attention_plugin,
         ops.SkipLayerNorm.name: settings.skip_layer_norm_plugin,
         ops.FC.name: settings.gemm_plugin,
     }
-    return lowering.PluginConfig(frozenset(op for op, on in enabled.items() if not on), settings.remove_input_padding)
+    disabled, folds_norms = (
+        frozenset(op for op, on in enabled.items() if not on),
+        not eight_bits.uses_trained_ranges(fused, settings),
+    )
+    return lowering.PluginConfig(disabled, settings.remove_input_padding, folds_norms)
 
 
 def _cost_notes(lowered: lowering.Lowered, backend: str) -> list[str]:
@@ -74,7 +79,7 @@ def _cost_notes(lowered: lowering.Lowered, backend: str) -> list[str]:
     return [*lowered.notes, f"these standard nodes run in FP32 {where}: {counted(standard)}"]
 
 
-def _run_once(folder: Path, fused: Model, least_cosine: float | None) -> None:
+def _run_once(folder: Path, fused: Model, export: Path | None, least_cosine: float | None) -> None:
     from pipeline import validate
     from pipeline.validation.feeds import odd_feed
     from pipeline.validation.target import Target as Built
@@ -83,10 +88,12 @@ def _run_once(folder: Path, fused: Model, least_cosine: float | None) -> None:
     assert built.manifest
     if validate.why_not_runnable(built) is None:
         batch, sequence = built.manifest.profiles[-1]
-        validate.check(
-            built, fused, [odd_feed(built.signature, (batch, sequence), tokenizer.load(fused.metadata))], least_cosine
-        )
-        say("Ran the engine once: it agrees with the fused graph.")
+        feed = odd_feed(built.signature, (batch, sequence), tokenizer.load(fused.metadata))
+        name, reference = "fused graph", fused
+        if trained.dropped_pairs(fused) and export and export.is_file():  # only the export has all its clamps
+            name, reference = "export", read_runnable(export)
+        validate.check(built, reference, [feed], least_cosine)
+        say(f"Ran the engine once: it agrees with the {name}.")
 
 
 def build_into(folder: Path, fused: Model, reference: Path | None, settings: Settings) -> None:
@@ -100,21 +107,23 @@ def build_into(folder: Path, fused: Model, reference: Path | None, settings: Set
     target, dtype = _target(settings.arch), PRECISIONS[settings.precision]
     if backend == backends.TENSORRT and target.name != (here := cuda.device_at(0).arch):
         raise BertfuseError(f"TensorRT builds for this machine's {here}, not for {target.name}: add --backend direct")
-    if settings.precision == "fp8" and (backend == backends.RTX or not target.has_fp8):
-        raise BertfuseError(f"FP8 needs plugins on sm_89 (Ada) or newer, not {backend} on {target.name}: use --fp16")
+    if settings.precision in EIGHT_BITS and backend == backends.RTX:
+        raise BertfuseError(f"--{settings.precision} needs plugin layers, and {backend} has none: use --fp16")
+    if settings.precision == "fp8" and not target.has_fp8:
+        raise BertfuseError(f"FP8 needs sm_89 (Ada) or newer, not {target.name}: use --int8 or --fp16")
     if settings.embed_plugins and backend != backends.TENSORRT:
         raise BertfuseError(
             f"--embed-plugins puts the library in a plan of the tensorrt backend, but this is {backend}"
         )
-    plugin_config = _plugin_config(settings)
+    plugin_config = _plugin_config(fused, settings)
 
     with progress_bar() as show:
         if backend == backends.RTX:
             lowered = lowering.lower_to_standard(fused, dtype)
         else:
             (folder / library.NAME).write_bytes(library.build_library())
-            peaks = fp8.choose_gemms(fused, plugin_config, settings, show) if settings.precision == "fp8" else None
-            lowered = lowering.lower(fused, dtype, peaks, plugin_config)
+            choose = functools.partial(eight_bits.choose_gemms, fused, settings, show)
+            lowered = lowering.lower(fused, dtype, choose if settings.precision in EIGHT_BITS else None, plugin_config)
             progress = functools.partial(show, "Compiling kernels")
             timings = tuning.TimingCache(
                 Path(settings.timing_cache_file) if settings.timing_cache_file else None, settings.tune
@@ -151,7 +160,7 @@ def build_into(folder: Path, fused: Model, reference: Path | None, settings: Set
         checksums={name: manifest.checksum(folder / name) for name in files.files_in(folder) if name not in extras},
         extras=extras,
     ).save(folder)
-    _run_once(folder, fused, settings.min_cosine)
+    _run_once(folder, fused, reference, settings.min_cosine)
 
 
 @contextmanager

@@ -1,9 +1,10 @@
-"""FP8 calibration, on the CPU: each GEMM input's range, then which GEMMs must stay in FP16 to meet the budget."""
+"""Calibration for 8 bits, on the CPU: each GEMM input's range, then which GEMMs the budget keeps in FP16."""
 
 import bisect
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -19,24 +20,30 @@ Show = Callable[[str, int, int], None]
 _RANKING_TOKENS = 768  # each GEMM is tried alone on about so many
 
 
-def measure_peaks(model: Model, examples: Sequence[Arrays], show: Show = lambda *_: None) -> dict[str, float]:
-    """The largest magnitude in the input of each GEMM that can be quantised, in a restructured model."""
+def measure_ranges(model: Model, examples: Sequence[Arrays], show: Show = lambda *_: None) -> dict[str, np.ndarray]:
+    """For each GEMM of a restructured model that can be quantised: the lowest and highest of each input channel."""
     graph = (model := model.copy()).graph
-    outputs = []
-    for node in quantisation.candidates(graph):
-        (sizes,) = graph.layer(op="Abs", inputs=[node.inputs[0]], outputs=["sizes"])
-        outputs.append(gs.Variable(f"peak of {node.name}", FLOAT32))
-        graph.layer(op="ReduceMax", attrs={"keepdims": 0}, inputs=[sizes], outputs=outputs[-1:])
-    if not outputs:
-        raise BertfuseError("no GEMM of this model can run in FP8: build it with --fp16")
-    graph.outputs = outputs
-    session, peaks = cpu.open_checked(model), np.zeros(len(outputs))
+    nodes, tokens = quantisation.candidates(graph), gs.Constant("token axes", np.array([0, 1]))
+    if not nodes:
+        raise BertfuseError("no GEMM of this model can run in 8 bits: build it with --fp16")
+    graph.outputs = []
+    for node in nodes:
+        for reduction in ("ReduceMin", "ReduceMax"):
+            graph.outputs.append(gs.Variable(f"{reduction} for {node.name}", FLOAT32))
+            graph.layer(
+                op=reduction, attrs={"keepdims": 0}, inputs=[node.inputs[0], tokens], outputs=graph.outputs[-1:]
+            )
+    session = cpu.open_checked(model)
+    ranges: dict[str, np.ndarray] = {}
     for done, example in enumerate(examples):
         show("Calibrating", done, len(examples))
-        peaks = np.maximum(peaks, list(cpu.run_checked(session, example).values()))
-    if not np.isfinite(peaks).all():
+        found = iter(cpu.run_checked(session, example).values())
+        for node, lowest, highest in zip(nodes, found, found, strict=True):
+            before = ranges.get(node.name, (lowest, highest))
+            ranges[node.name] = np.stack([np.minimum(lowest, before[0]), np.maximum(highest, before[1])])
+    if not all(np.isfinite(extent).all() for extent in ranges.values()):
         raise BertfuseError("the model gives NaN or infinity on the calibration examples")
-    return {tensor.name.removeprefix("peak of "): float(peak) for tensor, peak in zip(outputs, peaks, strict=True)}
+    return ranges
 
 
 def work_of(model: Model) -> dict[str, int]:
@@ -47,13 +54,15 @@ def work_of(model: Model) -> dict[str, int]:
 class Guard:
     """Measures 1 - cosine to the float model on held-back examples: for each example and output, then the mean."""
 
-    def __init__(self, model: Model, peaks: Mapping[str, float], examples: Sequence[Arrays]) -> None:
-        self._model, self._peaks, self._examples = model, peaks, examples
+    def __init__(self, model: Model, everything: quantisation.Quantisation, examples: Sequence[Arrays]) -> None:
+        self._model, self._everything, self._examples = model, everything, examples
+        self._names = list(everything.ranges)
         self._wanted = self._run([], len(examples))
 
     def _run(self, quantised: Sequence[str], count: int) -> list[np.ndarray]:
         model = self._model.copy()
-        quantisation.quantise(model.graph, {name: self._peaks[name] for name in quantised})
+        ranges = {name: self._everything.ranges[name] for name in quantised}
+        quantisation.quantise(model.graph, replace(self._everything, ranges=ranges))
         session = cpu.open_checked(lowering.as_reference(model))
         results = (cpu.run_checked(session, example) for example in self._examples[:count])
         return [values.astype(np.float64).ravel() for result in results for values in result.values()]
@@ -66,14 +75,14 @@ class Guard:
         """The GEMMs, those that do the most harm for their share of the work first."""
         tokens = np.cumsum([max(array.size for array in example.values()) for example in self._examples])
         count, work, harm = int(np.searchsorted(tokens, _RANKING_TOKENS)) + 1, work_of(self._model), {}
-        for done, name in enumerate(self._peaks):
-            show("Ranking GEMMs by sensitivity", done, len(self._peaks))
+        for done, name in enumerate(self._names):
+            show("Ranking GEMMs by sensitivity", done, len(self._names))
             harm[name] = self.loss([name], count) / work[name]
         return sorted(harm, key=lambda name: -harm[name])
 
     def choose(self, budget: float, show: Show) -> tuple[list[str], float]:
         """The GEMMs to keep in FP16, and the loss that remains."""
-        if (loss := self.loss(list(self._peaks))) <= budget:
+        if (loss := self.loss(self._names)) <= budget:
             return [], loss
         ranking = self.ranking(show)
 
@@ -84,7 +93,7 @@ class Guard:
         count = bisect.bisect_left(range(len(ranking)), True, 1, key=lambda count: loss_without(count) <= budget)
         if count == len(ranking):
             raise BertfuseError(
-                f"FP8 cannot meet --accuracy-budget {budget:g}: 1 - cosine is {loss:.2g} with every GEMM in FP8, and "
+                f"8 bits cannot meet --accuracy-budget {budget:g}: 1 - cosine is {loss:.2g} with every GEMM, and "
                 f"{loss_without(count - 1):.2g} with only one. Raise the budget, or build with --fp16"
             )
         return ranking[:count], loss_without(count)

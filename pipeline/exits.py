@@ -6,6 +6,7 @@ import os
 import select
 import signal
 import sys
+import traceback
 from collections.abc import Iterator
 
 from pipeline import console
@@ -79,7 +80,7 @@ def explained(command: str) -> Iterator[None]:
         stop = stop or (signal.SIGPIPE if isinstance(error, BrokenPipeError) and _reader_left() else None)
         with contextlib.suppress(OSError):
             if console.verbose:
-                sys.excepthook(type(error), error, error.__traceback__)
+                console.say("".join(traceback.format_exception(error)).rstrip())
             if not stop:
                 console.say(f"{command}: {_message(error)}")
         _drop_unwritable_output()

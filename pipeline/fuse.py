@@ -25,6 +25,8 @@ def export_of(model: Model, path: Path) -> Path | None:
 def fused_from(source: Path, settings: Settings) -> tuple[Model, Path | None]:
     """The fused model, and its unfused export. A fused file is taken as it is."""
     model = read_model(source)
+    if any("plugin_version" in node.attrs for node in model.graph.nodes):
+        raise BertfuseError(f"{source} is an engine's lowered graph: give the export or the fused file")
     export = source if record_of(model) is None else export_of(model, source)
     if export is source:
         model.metadata = tokenizer.beside(source) | model.metadata
@@ -45,6 +47,7 @@ def fuse(source: Path, output: Path, settings: Settings) -> None:
     description, report = describe(model), output.with_suffix(".report.json")
     with files.whole_file(report) as file:
         file.write(json.dumps(description, indent=1).encode())
+        file.flush()  # a full disk must show before the model is replaced
         files.save_model(model, output)
     nothing = [] if description["plugin_nodes"] else [f"Found nothing to fuse in {source}."]
     say("\n".join([*nothing, *fusion_lines(description), f"Wrote {output} and {report}."]))

@@ -20,10 +20,10 @@ def _architecture(model: Model) -> Description:
     found: Description = {}
     for node in filter(ops.is_plugin, model.graph.nodes):
         operands, width = ops.operands(node), node.outputs[0].shape[-1]
-        if "kernel" in operands:  # an FP8 kernel has four values a word
+        if "kernel" in operands:  # an 8-bit kernel has four values a word
             width, depth = (
                 operands["kernel"].shape[0],
-                operands["kernel"].shape[1] * (4 if "x_scale" in operands else 1),
+                operands["kernel"].shape[1] * (4 if "kernel_scale" in operands else 1),
             )
         if ops.is_plugin(node, ops.EmbLayerNorm):
             width = operands["word_embeddings"].shape[1]

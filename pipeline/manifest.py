@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from pipeline.plugins.dtypes import PRECISIONS
 from pipeline.plugins.errors import BertfuseError, require_format
 from pipeline.signature import Input, Signature
 
@@ -36,6 +37,13 @@ class Manifest:
     reference: str | None  # the unfused export, relative to the folder
     checksums: Mapping[str, str]
     extras: Sequence[str]  # files that we put in the folder and that the engine can do without
+
+    def __post_init__(self) -> None:
+        sizes = [size for batch, sequence in self.profiles for size in (batch, sequence)]
+        if not sizes or not all(type(size) is int and size > 0 for size in sizes):
+            raise ValueError(f"its profiles are {self.profiles!r}")
+        if self.precision not in PRECISIONS or not isinstance(self.checksums, Mapping):
+            raise ValueError("its precision or its checksums are not valid")
 
     def save(self, folder: Path) -> None:
         (folder / NAME).write_text(json.dumps(asdict(self), indent=2) + "\n", encoding="utf-8")

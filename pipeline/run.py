@@ -99,7 +99,7 @@ def run(
 ) -> None:
     examples, stdout = _examples(texts, query, source), sys.stdout  # Ray gets another
     if output:
-        files.require_not_input(output, source)
+        files.require_not_input(output, source or Path("/dev/stdin"))
     elif stdout is None:
         raise BertfuseError("standard output is closed: name a file with -o")
     with _model_at(path, on_ray, workers) as model:

@@ -10,8 +10,9 @@ from typing import Any, Self
 from pipeline import backends
 from pipeline.manifest import Manifest
 from pipeline.passes import cpu
+from pipeline.passes.cost import read_runnable
 from pipeline.passes.fusion import fuse_model
-from pipeline.passes.reading import read_model
+from pipeline.passes.model import Model
 from pipeline.plugins.errors import BertfuseError
 from pipeline.runtime import cuda, tensors
 from pipeline.runtime.executor import Executor
@@ -19,9 +20,8 @@ from pipeline.runtime.program import CACHED_SHAPES
 from pipeline.signature import Signature
 
 
-def _signature_of_file(path: Path) -> Signature:
-    """Fusing a copy in memory tells each input's role and limit for certain."""
-    model = read_model(path)
+def _signature_of(model: Model) -> Signature:
+    """Fusing the model tells each input's role and limit for certain."""
     with contextlib.suppress(BertfuseError):  # onnxruntime also runs files that we refuse to fuse
         fuse_model(model)
     return Signature.of(model.graph)
@@ -35,8 +35,9 @@ class Session:
         self.manifest: Manifest | None = None
         self._engine: Executor | cpu.InferenceSession | None
         if path.is_file():
-            self.signature = _signature_of_file(path)
-            self._engine = cpu.open_checked(path, optimise=True)
+            model = read_runnable(path)
+            self._engine = cpu.open_checked(model, optimise=True, name=path)
+            self.signature = _signature_of(model)
         else:
             self.manifest = Manifest.load(path)
             self.manifest.verify(path)
@@ -85,15 +86,21 @@ class Session:
                 raise BertfuseError(f"the inputs must all be CUDA tensors of one type, or none: '{name}' differs")
         if (library := self._libraries.get(kind)) is None:
             library = self._libraries[kind] = tensors.library_of(values[0], device)
+        feeds = dict(inputs)
         for each, value in zip(self.signature.inputs, values, strict=True):
             if library.device_of(value) != device:
                 raise BertfuseError(
                     f"the input '{each.name}' is on GPU {library.device_of(value)}, the session on {device}"
                 )
-            if not library.is_integral(value):
+            if not library.is_integral(value) and each.dtype.kind != "f":
                 each.refuse_floats(value.dtype)
+                feeds[each.name] = (value != 0) * 2 - (value == 1) * 1  # a mask: no fraction may round to 0 or 1
         self._require_shapes(tuple([tuple(value.shape) for value in values]))
-        return engine.run_tensors(inputs, self._dtypes, library)
+        if engine.program:
+            return engine.run_tensors(feeds, library)
+        with engine.device:  # standard nodes run on the host, so this waits for the GPU
+            arrays = {name: tensors.to_host(feeds[name], dtype, library) for name, dtype in self._dtypes.items()}
+            return {name: tensors.to_gpu(array, values[0], library) for name, array in self.run(arrays).items()}
 
     def close(self) -> None:
         """Waits for the work in flight, and frees the GPU's memory."""

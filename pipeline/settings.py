@@ -57,7 +57,7 @@ class Settings:
         "build",
         str,
         "The type of weights and activations.",
-        ("fp16", "bf16", "fp32", "fp8"),
+        ("fp16", "bf16", "fp32", "fp8", "int8"),
         flag_per_choice=True,
     )
     batch_size: tuple[int, ...] = _setting(
@@ -98,7 +98,7 @@ class Settings:
         "",
         "build",
         str,
-        "Examples for --fp8: text, CSV, JSON Lines, SQuAD JSON or an .npz of inputs.",
+        "Examples for 8 bits: text, CSV, JSON Lines, SQuAD JSON or an .npz of inputs.",
         aliases=("--squad-json", "-j"),
     )
     calib_num: int = _setting(128, "build", int, "How many of them to use. Default: 128.", aliases=("-n",))
@@ -109,7 +109,7 @@ class Settings:
         0.005,
         "build",
         float,
-        "The most that 1 - cosine to the float model may be in FP8. Default: 0.005; 1 takes anything.",
+        "The most that 1 - cosine to the float model may be in 8 bits. Default: 0.005; 1 takes anything.",
     )
     min_cosine: float | None = _setting(
         None,

@@ -32,7 +32,7 @@ _MARGIN = 0.96
 
 
 def _label(tile: Tile) -> str:
-    return f"{tile.m}x{tile.n}x{tile.k}/{tile.parts}"
+    return f"{tile.m}x{tile.n}x{tile.k}/{tile.parts}" + " paired" * (tile.above > 1) + " in turns" * (tile.takers > 1)
 
 
 class TimingCache:

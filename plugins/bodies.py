@@ -63,6 +63,17 @@ _SHARES = {
 POOLINGS = ("first", "max", *_SHARES)
 
 
+_ON_GRID = """
+    factors, offsets = Split<num_outputs=2>(x_grid)
+    stretched = Mul(x, factors)
+    moved = Add(stretched, offsets)
+    least = Constant<value_float=-128.0>()
+    most = Constant<value_float=127.0>()
+    in_range = Clip(moved, least, most)
+    rounded_x = Round(in_range)
+"""
+
+
 def _mask_of(has: Roles) -> str | None:
     return next((role for role in ("layout", "mask") if role in has), None)
 
@@ -79,6 +90,8 @@ def _linear(y: str, has: Roles, normalizes: bool = False) -> str:
             "rounded_x",
             "rescaled",
         )
+    if "x_grid" in has:
+        text, x, product = _ON_GRID, "rounded_x", "rescaled"
     if normalizes:  # folding has centred the kernel's rows, so the mean of x need not be taken away
         text += f"""
             x_width = Shape<start=-1>(x)
@@ -94,7 +107,7 @@ def _linear(y: str, has: Roles, normalizes: bool = False) -> str:
         columns = Shape(bias)
         product_shape = Concat<axis=0>(leading, columns)
         product = Reshape(row_products, product_shape)
-        {"rescaled = Mul(product, kernel_scale)" * ("x_scale" in has)}
+        {"rescaled = Mul(product, kernel_scale)" * ("kernel_scale" in has)}
         {y} = Add({product}, bias)
     """
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from pipeline.plugins import cache
 from pipeline.plugins.dtypes import SPELLINGS
 from pipeline.plugins.errors import BertfuseError
-from pipeline.plugins.plan import Buffer, Expr, Launch, Tiles
+from pipeline.plugins.plan import Buffer, Expr, Launch, Tiles, next_power_of_two
 from pipeline.plugins.target import Target
 
 _HERE = Path(__file__).parent
@@ -41,19 +41,23 @@ def job_of(launch: Launch, target: Target) -> str:
         if isinstance(value, Buffer):
             signature[name] = "*" + SPELLINGS[value.dtype].triton
         elif isinstance(value, Tiles):
-            signature[name] = f"tensordesc<{SPELLINGS[value.buffer.dtype].triton}{list(value.block)}>"
+            signature[name] = (
+                f"tensordesc<{SPELLINGS[value.buffer.dtype].triton}{list(map(next_power_of_two, value.block))}>"
+            )
         elif isinstance(value, Expr):
             signature[name] = "i32"
         else:
             constants[name] = value
     constants["DEPENDENT"] = target.has_dependent_launch
     options = {"num_warps": launch.warps, "num_stages": launch.stages, "maxnreg": launch.registers}
-    return json.dumps([launch.kernel, signature, constants, options, target.capability])
+    return json.dumps(
+        [launch.kernel, signature, constants, options, target.capability, launch.warpgroups, launch.cluster]
+    )
 
 
 @functools.cache
 def _toolchain() -> str:
-    sources = [_WORKER, *sorted((_HERE / "kernels").glob("*.py"))]
+    sources = [_WORKER, _HERE / "warpgroups.py", *sorted((_HERE / "kernels").glob("*.py"))]
     return cache.key_of(importlib.metadata.version("triton"), *(source.read_bytes() for source in sources))
 
 
@@ -68,6 +72,7 @@ def _work(jobs: "queue.SimpleQueue[str]", advance: Callable[[], None]) -> None:
     # Not multiprocessing: that would import the caller's main module again, and inherit TRITON_INTERPRET.
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
     environment["TRITON_DEFAULT_FP_FUSION"] = "1"
+    environment["TRITON_ALWAYS_COMPILE"] = "1"  # its own cache would hand over a damaged entry
     environment["PYTHONPATH"] = os.pathsep.join([str(_HERE.parent.parent), *filter(None, sys.path)])
     command = [sys.executable, "-P", "-m", "pipeline.plugins.compiler_worker"]
     pipe = subprocess.PIPE

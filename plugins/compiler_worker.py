@@ -7,13 +7,14 @@ import os
 import re
 import sys
 import traceback
+from collections.abc import Callable
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 
-from pipeline.plugins import cache
+from pipeline.plugins import cache, warpgroups
 
 
 def _frozen(values: dict) -> object:
@@ -25,13 +26,23 @@ def _laid_out(kind: str) -> str:
     if not kind.startswith("tensordesc"):
         return kind
     block = json.loads(kind[kind.index("[") : -1])
-    itemsize = 1 if "fp8" in kind else 2
+    itemsize = 1 if re.match("tensordesc<(fp8|i8)", kind) else 2
     swizzle = min(itemsize * block[-1], 128) // 32 * 32
     return f"{kind[:-1]},{gl.NVMMASharedLayout(swizzle, 8 * itemsize, len(block))!r}>"
 
 
+def _spreading(groups: int, cluster: int) -> Callable[..., object]:
+    def hook(backend: object = None, stages: dict | None = None, *_: object) -> tuple[str, str]:
+        if stages:
+            make = stages["ptx"]
+            stages["ptx"] = lambda ir, facts: warpgroups.spread(make(ir, facts), groups, cluster, facts["shared"])
+        return "", ""  # Triton also asks for an addition to its cache's key
+
+    return hook
+
+
 def compile_job(job: str) -> bytes:
-    name, types, constants, options, capability = json.loads(job)
+    name, types, constants, options, capability, groups, cluster = json.loads(job)
     module, function = name.split(".")
     kernel = getattr(importlib.import_module(f"pipeline.plugins.kernels.{module}"), function)
     signature = {argument: types.get(argument, "constexpr") for argument in kernel.arg_names}
@@ -41,6 +52,7 @@ def compile_job(job: str) -> bytes:
         source = GluonASTSource(kernel, {name: _laid_out(kind) for name, kind in signature.items()}, constants, aligned)
     else:
         source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
+    triton.knobs.runtime.add_stages_inspection_hook = _spreading(groups, cluster) if groups > 1 else None
     compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
     metadata = compiled.metadata
     assert not metadata.global_scratch_size, "a plan cannot give Triton scratch memory"
@@ -48,8 +60,9 @@ def compile_job(job: str) -> bytes:
     assert entry
     header = {
         "entry": metadata.name,
-        "threads": metadata.num_warps * 32,
-        "shared_bytes": metadata.shared,
+        "threads": metadata.num_warps * 32 * groups,
+        # The last of several warpgroups only feeds the others, and needs none.
+        "shared_bytes": warpgroups.aligned(metadata.shared) * (groups - 1) if groups > 1 else metadata.shared,
         "parameters": [argument for argument in kernel.arg_names if argument in types],
         "parameter_count": entry[1].count(".param"),
         "descriptors": [

@@ -21,6 +21,7 @@ FLOAT32 = np.dtype(np.float32)
 FLOAT16 = np.dtype(np.float16)
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT8 = np.dtype(ml_dtypes.float8_e4m3fn)  # only inside other tensors: TensorRT has rules of its own for it
+INT8 = np.dtype(np.int8)  # likewise
 INT32 = np.dtype(np.int32)
 INT64 = np.dtype(np.int64)
 UNKNOWN = np.dtype(np.void)
@@ -29,11 +30,13 @@ SPELLINGS: dict[np.dtype, Spelling] = {
     FLOAT32: Spelling(0, "fp32", 7),
     FLOAT16: Spelling(1, "fp16", 6),
     FLOAT8: Spelling(6, "fp8e4nv", 0),
+    INT8: Spelling(2, "i8", 0),
     INT32: Spelling(3, "i32", 3),
     BFLOAT16: Spelling(7, "bf16", 9),
     INT64: Spelling(8, "i64", 5),
 }
-PRECISIONS: dict[str, np.dtype] = {"fp16": FLOAT16, "bf16": BFLOAT16, "fp32": FLOAT32, "fp8": FLOAT16}
+PRECISIONS: dict[str, np.dtype] = {"fp16": FLOAT16, "bf16": BFLOAT16, "fp32": FLOAT32, "fp8": FLOAT16, "int8": FLOAT16}
+EIGHT_BITS: dict[str, np.dtype] = {"fp8": FLOAT8, "int8": INT8}  # what the GEMMs of these precisions read
 
 
 def dtype_of(tensor: gs.Tensor) -> np.dtype:

@@ -21,6 +21,7 @@ from pipeline.plugins.dtypes import SPELLINGS
 from pipeline.plugins.errors import BertfuseError
 from pipeline.plugins.plan import Buffer, Code, Expr, Launch, Plan, Size, Tiles
 from pipeline.plugins.target import Target
+from pipeline.plugins.warpgroups import aligned
 
 FIELDS = ("plan", "kernels")
 
@@ -58,7 +59,8 @@ def _arguments(launch: Launch, binary: Binary) -> Iterator[list[int]]:
             yield [_Argument.POINTER, *_address(value)]
         elif isinstance(value, Tiles):
             descriptor, dtype = next(descriptors), value.buffer.dtype
-            axes = list(zip(value.shape, value.strides, descriptor["box"], strict=True))
+            box = map(min, descriptor["box"], value.block)  # Triton knows only powers of two
+            axes = list(zip(value.shape, value.strides, box, strict=True))
             described = _listed([*_expression(size), stride * dtype.itemsize, box] for size, stride, box in axes[::-1])
             kind = [SPELLINGS[dtype].tensor_map, descriptor["swizzle"]]
             yield [_Argument.TENSOR_MAP, *_address(value.buffer), *kind, *described]
@@ -74,15 +76,16 @@ def encode(plan: Plan, binaries: Mapping[str, Binary], target: Target) -> dict[s
     for launch in plan.launches:
         job = job_of(launch, target)
         binary = binaries[job]
-        if binary.shared_bytes > target.shared_bytes:
-            raise BertfuseError(f"{job} needs {binary.shared_bytes} bytes of shared memory: too many for {target.name}")
+        shared_bytes = binary.shared_bytes + aligned(launch.tail)
+        if shared_bytes > target.shared_bytes:
+            raise BertfuseError(f"{job} needs {shared_bytes} bytes of shared memory: too many for {target.name}")
         if job not in places:
             name = binary.entry.encode() + b"\0"
             places[job] = [len(kernels), len(kernels) + len(name), len(binary.cubin)]
             kernels += name + binary.cubin
         arguments = list(_arguments(launch, binary))
         arguments += [[_Argument.INTEGER, *_expression(0)]] * (binary.parameter_count - len(arguments))
-        sizes = [binary.threads, binary.shared_bytes, int(target.has_dependent_launch)]
+        sizes = [binary.threads, shared_bytes, int(target.has_dependent_launch)]
         launches.append(
             [*_expression(launch.when), *_expression(launch.grid), *places[job], *sizes, *_listed(arguments)]
         )

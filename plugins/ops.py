@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx.parser
 import onnx_graphsurgeon as gs
 
 from pipeline.plugins import bodies
+from pipeline.plugins.dtypes import FLOAT8, INT8
 
 DOMAIN = "bertfuse"
 OLDEST_OPSET = 18
@@ -39,7 +41,7 @@ class Op:
     name: str
     inputs: str  # roles in order; `?` marks an optional one
     body: Callable[[bodies.Roles, bodies.Attributes], str]
-    attributes: Mapping[str, Any] = field(default_factory=dict)  # with their defaults
+    attributes: Mapping[str, Any] = field(default_factory=dict)  # with their defaults; None is left out
     # Why the kernels cannot run a node, given the last dimension of each operand and of the output `y`.
     limit: Callable[[Widths, bodies.Attributes], str | None] = lambda widths, attributes: None
 
@@ -50,7 +52,8 @@ class Op:
         missing = {role for role in self.inputs.split() if not role.endswith("?")} - set(operands)
         if wrong := missing | (set(given) - set(self.attributes)):
             raise TypeError(f"{self.name}: missing or unknown {sorted(wrong)}")
-        attributes = {**self.attributes, **given, "operands": ",".join(operands)}
+        attributes = {name: value for name, value in {**self.attributes, **given}.items() if value is not None}
+        attributes["operands"] = ",".join(operands)
         return gs.Node(self.name, attrs=attributes, inputs=list(operands.values()), domain=DOMAIN)
 
     def function(self, attributes: bodies.Attributes, opset: int) -> onnx.FunctionProto:
@@ -65,7 +68,9 @@ class Op:
 
 
 # Only `build` gives a node these, in lowering's quantisation.py, lookahead.py and packing.py.
-_BUILT = "x_scale? kernel_scale? y_scale? upcoming? layout?"
+# A tensor is in FP8 if its maker and its readers have its scale, and in INT8 if they have its grid.
+_NARROWED = "y_scale? y_grid?"
+_BUILT = f"x_scale? x_grid? kernel_scale? {_NARROWED} upcoming? layout?"
 _LINEAR = "x kernel bias"
 _NORM = {"epsilon": 1e-12}
 _ATTENTION = {"num_heads": 1, "scale": 1.0}
@@ -73,9 +78,9 @@ _ATTENTION = {"num_heads": 1, "scale": 1.0}
 EmbLayerNorm = Op(
     "EmbLayerNorm",
     "input_ids token_type_ids? position_ids? word_embeddings position_embeddings token_type_embeddings?"
-    " gamma beta y_scale? upcoming? layout?",
+    f" gamma beta {_NARROWED} upcoming? layout?",
     bodies.embedding,
-    {**_NORM, "positions": "sequence", "position_offset": 0},
+    {**_NORM, "positions": "sequence", "position_offset": 0, "spreads_nan": None},
     _row_fits,
 )
 QKVToContext = Op("QKVToContext", "qkv mask? relative_bias? layout?", bodies.attention, _ATTENTION, _head_fits)
@@ -92,7 +97,7 @@ Unpack = Op("Unpack", "x layout?", bodies.unpack)
 # of the sum that a node reads. A sum's own gamma and beta are folded into its readers, and noted for `validate`.
 FCSkip = Op("FCSkip", f"{_LINEAR} skip skip_gamma? {_BUILT}", bodies.fc_skip, {**_NORM, "own_norm": None})
 NormFC = Op("NormFC", f"{_LINEAR} {_BUILT}", bodies.norm_fc, {**_NORM, "activation": "none"})
-FinishNorm = Op("FinishNorm", "x gamma beta layout?", bodies.finish_norm, _NORM)
+FinishNorm = Op("FinishNorm", f"x gamma beta {_NARROWED} layout?", bodies.finish_norm, _NORM)
 FCQKVToContext = Op(
     "FCQKVToContext",
     f"{_LINEAR} mask? relative_bias? {_BUILT}",
@@ -114,7 +119,13 @@ def operands(node: gs.Node) -> dict[str, gs.Tensor]:
 
 def arguments(node: gs.Node) -> dict[str, Any]:
     """What would make this node again."""
-    return {**operands(node), **{name: node.attrs[name] for name in OPS[node.op].attributes}}
+    return {**operands(node), **{name: node.attrs.get(name) for name in OPS[node.op].attributes}}
+
+
+def eight_bits_of(node: gs.Node, role: str) -> np.dtype | None:
+    """The type in which the node reads "x" or writes "y", if that has 8 bits."""
+    roles = operands(node)
+    return FLOAT8 if f"{role}_scale" in roles else INT8 if f"{role}_grid" in roles else None
 
 
 def announcer(node: gs.Node) -> gs.Node | None:

@@ -69,6 +69,9 @@ class Expr:
     def __sub__(self, other: "Size") -> "Expr":
         return self.apply(Code.SUB, other)
 
+    def __floordiv__(self, other: "Size") -> "Expr":
+        return self.apply(Code.FLOOR_DIV, other)
+
     def __le__(self, other: "Size") -> "Expr":
         return self.apply(Code.LESS, Expr.of(other) + 1)
 
@@ -170,6 +173,9 @@ class Launch:
     stages: int = 1
     registers: int | None = None  # the most for a thread, where blocks must share a multiprocessor
     when: Expr = ALWAYS
+    warpgroups: int = 1  # that each run the kernel as if alone: see warpgroups.py
+    cluster: int = 1  # of so many blocks
+    tail: int = 0  # bytes of shared memory that the kernel lays out itself, past the compiler's
 
 
 @dataclass(frozen=True)

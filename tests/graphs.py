@@ -6,13 +6,15 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from pipeline.backends import direct
-from pipeline.calibration import measure_peaks
+from pipeline.calibration import measure_ranges
 from pipeline.passes import cpu, lowering
 from pipeline.passes.graph import tidy
+from pipeline.passes.lowering.quantisation import Quantisation
 from pipeline.passes.model import Model
 from pipeline.passes.rewrite import feeding
 from pipeline.plugins import host, library, ops
-from pipeline.plugins.dtypes import PRECISIONS
+from pipeline.plugins.dtypes import EIGHT_BITS, PRECISIONS
+from pipeline.plugins.launches import tiles
 from pipeline.plugins.target import Target
 from pipeline.runtime import cuda
 from pipeline.runtime.executor import Executor
@@ -111,9 +113,12 @@ def assert_close(found, wanted, real=None, tolerance=4e-3):
 
 
 def lowered_for(model, precision, feeds=None):
-    """In FP8, every GEMM that can be is quantised, calibrated on these feeds."""
-    peaks = measure_peaks(lowering.restructure(model).model, [feeds]) if precision == "fp8" else None
-    return lowering.lower(model, PRECISIONS[precision], peaks).model
+    """In 8 bits, every GEMM that can be is quantised, calibrated on these feeds."""
+
+    def everything(restructured):
+        return Quantisation(EIGHT_BITS[precision], measure_ranges(restructured, [feeds]))
+
+    return lowering.lower(model, PRECISIONS[precision], everything if precision in EIGHT_BITS else None).model
 
 
 def open_library(folder):
@@ -121,11 +126,12 @@ def open_library(folder):
     return host.Library(folder / library.NAME)
 
 
-def on_gpu(model, plugins, batch, sequence, precision="fp16", features=None, feeds=None):
+def on_gpu(model, plugins, batch, sequence, precision="fp16", features=None, feeds=None, choose=tiles.fastest):
     """An executor of the compiled plugins. `features` selects an older GPU's kernels."""
     device = cuda.device_at(0)
     here = Target.named(device.arch)
     lowered = lowered_for(model, precision, feeds)
-    lowering.attach_kernels(lowered.graph, Target(here.capability, features or here.features), batch, sequence)
+    target = Target(here.capability, features or here.features)
+    lowering.attach_kernels(lowered.graph, target, batch, sequence, choose=choose)
     with device:
         return Executor(direct.stages_of(lowered, plugins, device, {}), [t.name for t in model.graph.outputs], device)

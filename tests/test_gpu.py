@@ -80,6 +80,7 @@ def test_lengths_in_any_order_with_and_without_graphs(model, session):
         *((*size, "fp16") for size in [(128, 2), (384, 12), (312, 12), (768, 12), (1024, 16)]),
         (384, 12, "fp8"),
         (768, 12, "fp8"),
+        (768, 12, "int8"),
     ],
 )
 def test_real_sizes_across_the_kernel_variants(width, heads, precision, tmp_path):

@@ -39,15 +39,18 @@ _INTERPRETER = pytest.mark.skipif(_OLD_TRITON, reason="Triton 3.6's interpreter 
 def run(request, tmp_path):
     where, features = request.param
 
-    def run(model, feeds, precision="fp16"):
+    def run(model, feeds, precision="fp16", examples=None):
+        examples = examples or feeds
         batch, sequence = next(iter(feeds.values())).shape[:2]
         if where == "gpu":
-            return on_gpu(model, open_library(tmp_path), batch, sequence, precision, features, feeds).run_arrays(feeds)
+            return on_gpu(model, open_library(tmp_path), batch, sequence, precision, features, examples).run_arrays(
+                feeds
+            )
         if precision == "bf16":
             pytest.skip("Triton's interpreter multiplies BF16 wrongly")
         from tests.interpreter import interpret
 
-        return interpret(lowered_for(model, precision, feeds), feeds, Target(features, features), batch, sequence)
+        return interpret(lowered_for(model, precision, examples), feeds, Target(features, features), batch, sequence)
 
     return run
 
@@ -74,23 +77,48 @@ def test_awkward_widths(run, width, heads):
 
 
 @pytest.mark.parametrize("activation", ["none", "gelu"])
-def test_fp8_gemms_match_their_bodies(run, activation):
-    """A value that the two round differently moves by 6%, so they agree only far better than FP8 does with FP32."""
+@pytest.mark.parametrize(("precision", "agreement", "loss"), [("fp8", 0.005, 0.02), ("int8", 0.003, 0.008)])
+def test_8_bit_gemms_match_their_bodies(run, activation, precision, agreement, loss):
+    """A value that the two round differently moves by a whole step, so they agree only far better than with FP32."""
     b = Builder()
     x = b.embedding(64)
     x = b.add(ops.SkipLayerNorm(x=b.fc(b.fc(x, 96, activation), 64), skip=x, **b.norm(64)), None, None, 64)
     model, feeds = b.model(y=b.fc(x, 48)), {"input_ids": feeds_for(np.ones((3, 45)))["input_ids"]}
-    bodies = reference(lowering.as_reference(lowered_for(model, "fp8", feeds)), feeds)["y"]
-    assert (
-        np.median(np.linalg.norm(run(model, feeds, "fp8")["y"] - bodies, axis=-1))
-        < 0.005 * np.linalg.norm(bodies, axis=-1).mean()
-    )
-    assert np.linalg.norm(reference(model, feeds)["y"] - bodies) > 0.02 * np.linalg.norm(bodies)
+    bodies = reference(lowering.as_reference(lowered_for(model, precision, feeds)), feeds)["y"]
+    errors = np.linalg.norm(run(model, feeds, precision)["y"] - bodies, axis=-1)
+    assert np.median(errors) < agreement * np.linalg.norm(bodies, axis=-1).mean()
+    assert np.linalg.norm(reference(model, feeds)["y"] - bodies) > loss * np.linalg.norm(bodies)
 
 
-def test_fp8_encoder_stays_near_fp32(run):
-    model, feeds = encoder(layers=2), feeds_for(MASKS)
-    assert_runs_right(run, model, feeds, "fp8", 0.2)
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp8", 0.2), ("int8", 0.06)])
+def test_8_bit_encoder_stays_near_fp32(run, precision, tolerance):
+    assert_runs_right(run, encoder(layers=2), feeds_for(MASKS), precision, tolerance)
+
+
+@pytest.mark.parametrize("precision", ["fp8", "int8"])
+def test_8_bits_saturate_beyond_the_calibration(run, precision):
+    """Calibrated on three tokens, many channels overflow. A cast that wrapped round would part from the bodies."""
+    model, feeds, few = encoder(), feeds_for(np.ones((2, 40))), feeds_for(["111"], seed=1)
+    bodies = reference(lowering.as_reference(lowered_for(model, precision, few)), feeds)
+    assert_close(run(model, feeds, precision, few)["hidden"], bodies["hidden"], tolerance=0.1)
+
+
+def test_bad_id_spoils_its_whole_sequence_though_int8_has_no_nan(run):
+    good, feeds = feeds_for(MASKS), feeds_for(MASKS)
+    feeds["input_ids"][1, 3] = feeds["input_ids"][0, 4] = WORDS  # the second lies under the padding
+    found = run(encoder(), feeds, "int8", good)
+    assert np.isnan(found["hidden"][1, 2:]).all()
+    assert np.isnan(found["pooled"][1]).all()
+    assert np.isfinite(np.delete(found["pooled"], 1, 0)).all()
+
+
+@pytest.mark.parametrize("bad", [2, -10000])
+def test_mask_that_is_not_ones_and_zeros_spoils_its_sequence(run, bad):
+    feeds = feeds_for(MASKS)
+    feeds["attention_mask"][1, 0] = bad
+    found = run(encoder(), feeds)["pooled"]
+    assert np.isnan(found[1]).all()
+    assert np.isfinite(np.delete(found, 1, 0)).all()
 
 
 @_INTERPRETER
@@ -151,9 +179,9 @@ def test_gemm_edges(run, rows, n, k):
 
 def test_split_depth_is_summed_by_the_norm(run):
     b = Builder()
-    x, skip = b.input("x", np.float32, 1600), b.input("skip", np.float32, 40)
+    skip, x = b.embedding(40), b.input("x", np.float32, 1600)
     model = b.model(y=b.add(ops.SkipLayerNorm(x=b.fc(x, 40), skip=skip, **b.norm(40)), None, None, 40))
-    assert_runs_right(run, model, {"x": b.weight(2, 3, 1600, scale=1).values, "skip": b.weight(2, 3, 40).values})
+    assert_runs_right(run, model, {"x": b.weight(2, 3, 1600, scale=1).values, "input_ids": np.arange(6).reshape(2, 3)})
 
 
 @pytest.mark.parametrize(

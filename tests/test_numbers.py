@@ -42,7 +42,8 @@ def test_hard_rows_in_a_norm_after_a_gemm(run, source):
     fc = ops.FC(x=b.input("x", np.float32, 64), kernel=b.constant(kernel), bias=b.constant([0] * WIDTH))
     norm = ops.SkipLayerNorm(x=b.add(fc, None, None, WIDTH), skip=b.input("skip", np.float32, WIDTH), **plain_norm(b))
     feeds = {"x": np.eye(3, 64, dtype=np.float32)[None], "skip": ROWS[None] * (source == "skip")}
-    assert_normal(run(b.model(y=b.add(norm, None, None, WIDTH)), feeds)["y"])
+    reader = ops.FC(x=b.add(norm, None, None, WIDTH), kernel=b.constant(np.eye(WIDTH)), bias=b.constant([0] * WIDTH))
+    assert_normal(run(b.model(y=b.add(reader, None, None, WIDTH)), feeds)["y"])
 
 
 @pytest.mark.parametrize("fill", [-1e4, float(np.finfo(np.float32).min), -math.inf])

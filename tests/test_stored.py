@@ -27,7 +27,8 @@ def test_engine_folder_validates_and_answers(stored):
         assert engine.run(["one"])[0]["scores"] == pytest.approx(export.run(["one"])[0]["scores"], abs=0.01)
 
 
-def test_fused_file_builds_with_its_calibration_cache(stored):
+@pytest.mark.parametrize("name", ["fused.onnx", "model.onnx"])
+def test_model_builds_with_its_calibration_cache(stored, name):
     settings = {"precision": "fp8", "calib_path": str(stored / "calibration.json"), "backend": "direct"}
-    folder = pipeline.compile(stored / "fused.onnx", stored / "new", batch_size=2, **settings)
+    folder = pipeline.compile(stored / name, stored / "new", batch_size=2, **settings)
     assert inspect(folder)["plugin_nodes"] == inspect(stored / "engine")["plugin_nodes"]

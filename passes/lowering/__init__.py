@@ -1,6 +1,6 @@
 """The lowering passes, in order: from a fused graph to the one that a backend gets."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -29,6 +29,7 @@ class Lowered:
 class PluginConfig:
     disabled: frozenset[str] = frozenset()  # ops that become standard nodes
     remove_input_padding: bool = True
+    folds_norms: bool = True  # into the GEMMs that read them. Trained ranges are those of a norm's own output.
 
 
 _EVERYTHING = PluginConfig()
@@ -48,18 +49,22 @@ def restructure(fused: Model, config: PluginConfig = _EVERYTHING) -> Lowered:
     graph = model.graph
     lift_constants(graph)
     fold = Folder()
-    for rules in (pruning.RULES, merging.RULES, *deferral.ROUNDS):
+    for rules in (pruning.RULES, merging.RULES, deferral.WRITERS, deferral.READERS if config.folds_norms else []):
         rewrite(graph, rules, fold=fold)
     return Lowered(model, notes)
 
 
 def lower(
-    fused: Model, dtype: np.dtype, peaks: Mapping[str, float] | None = None, config: PluginConfig = _EVERYTHING
+    fused: Model,
+    dtype: np.dtype,
+    choose: Callable[[Model], quantisation.Quantisation] | None = None,
+    config: PluginConfig = _EVERYTHING,
 ) -> Lowered:
-    """The graph for the plugin library, still without its kernels. `peaks` is for quantisation.quantise."""
+    """The graph for the plugin library, still without its kernels. `choose` gets the restructured model."""
     restructured = restructure(fused, config)
     model, graph, notes = restructured.model, restructured.model.graph, restructured.notes
-    quantisation.quantise(graph, peaks or {})
+    if choose:
+        quantisation.quantise(graph, choose(model))
     if obstacle := packing.remove_padding(graph) if config.remove_input_padding else "remove_input_padding is off":
         notes.append(f"padding is computed like real tokens: {obstacle}")
     precision.narrow(graph, dtype, keep_vectors=True)
@@ -91,7 +96,7 @@ def attach_kernels(
     for node, plan in plans:
         node.attrs |= {name: gs.Constant(name, values) for name, values in encode(plan, binaries, target).items()}
         node.attrs |= {"plugin_version": ops.PLUGIN_VERSION, "plugin_namespace": ops.DOMAIN}
-        if ops.is_plugin(node, ops.FCSkip) or "y_scale" in ops.operands(node):  # see launches/parts.py
+        if ops.is_plugin(node, ops.FCSkip) or ops.eight_bits_of(node, "y") is not None:  # see launches/parts.py
             node.outputs[0].shape = [None] * len(plan.output.shape)
 
 

@@ -36,6 +36,8 @@ def defer(fc: gs.Node, node: gs.Node, y: gs.Variable, graph: gs.Graph, fold: Fol
     require(absorbable(fc, graph), "the FC stands for itself")
     require(y.shape[-1] % 8 == 0, "the statistics after its rows would not be aligned")
     linear, norm = ops.operands(fc), ops.arguments(node)
+    normalised = made_by(norm["skip"], ops.FinishNorm, ops.SkipLayerNorm, ops.EmbLayerNorm)
+    require(normalised, "its skip may have a mean too large for one-pass statistics")
     skip, shifts = {"skip": norm["skip"]}, []
     if earlier := made_by(norm["skip"], ops.FinishNorm):
         before = ops.arguments(earlier)
@@ -61,4 +63,4 @@ def read_deferred(earlier: gs.Node, node: gs.Node, fold: Folder) -> gs.Node:
 
 
 # In two rounds, so that an FC before a norm is absorbed before it could be folded.
-ROUNDS = [[defer], [read_deferred]]
+WRITERS, READERS = [defer], [read_deferred]

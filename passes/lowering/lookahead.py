@@ -2,7 +2,7 @@
 
 Under dependent launch a kernel starts early, and may read nothing until it has waited for its predecessor: even a
 constant could be the output of a copy that TensorRT put there. But if the weights are an input of an earlier plugin
-too, that plugin has already waited for them, and for the layout.
+too, that plugin has already waited for them, and for the layout. That plugin also prefetches them to L2.
 """
 
 import onnx_graphsurgeon as gs

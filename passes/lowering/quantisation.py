@@ -1,64 +1,125 @@
-"""Runs the encoder's GEMMs in FP8 (E4M3): weights scaled for each output channel, and one scale for each input.
+"""Runs the encoder's GEMMs in FP8 (E4M3) or INT8, with weights scaled for each output channel.
 
-No kernel is added. The plugin that makes a GEMM's input writes it in FP8, as well as in 16 bits if it is a residual.
+No kernel is added. The plugin that makes a GEMM's input writes it in 8 bits, as well as in 16 if it is a residual.
 Weights travel as int32 words, four values each.
 """
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from pipeline.passes.graph import change, is_used_once, made_by
 from pipeline.passes.lowering.folder import Folder
 from pipeline.plugins import ops
-from pipeline.plugins.dtypes import FLOAT8, FLOAT32, INT32
+from pipeline.plugins.dtypes import FLOAT8, FLOAT32, INT8, INT32
 
 _GEMMS = (ops.FC, ops.NormFC, ops.FCSkip, ops.FCQKVToContext)
 _OPSET_WITH_FP8 = 19
-_LARGEST = float(ml_dtypes.finfo(FLOAT8).max)
+_LARGEST = {FLOAT8: 448, INT8: 127}
 _HEADROOM = 2  # for values beyond the calibration's. In a float format it costs no precision.
+_SMOOTHING = 0.7  # how much of the spread between an input's channels moves into the weights
 _NARROWEST = 32  # outputs: anything narrower is a task's head
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    dtype: np.dtype
+    # The GEMMs to quantise, each with its input's lowest and highest values: [2, channels], or [2, 1] for all alike.
+    ranges: Mapping[str, np.ndarray]
+    trained: bool = False  # whether the model learned to have its inputs clamped to exactly these
 
 
 def _is_candidate(node: gs.Node, graph: gs.Graph) -> bool:
     x, (n, k) = node.inputs[0], ops.operands(node)["kernel"].shape
-    residual, private = made_by(x, ops.EmbLayerNorm, ops.FCSkip), made_by(x, *_GEMMS) and is_used_once(graph, x)
+    residual = made_by(x, ops.EmbLayerNorm, ops.FCSkip)
+    private = made_by(x, *_GEMMS, ops.FinishNorm) and is_used_once(graph, x)
     return bool(residual or private) and len(x.shape) == 3 and n >= _NARROWEST and k % 16 == 0
 
 
 def candidates(graph: gs.Graph) -> list[gs.Node]:
-    """The GEMMs over all tokens whose input a plugin can write in FP8."""
+    """The GEMMs over all tokens whose input a plugin can write in 8 bits."""
     return [node for node in graph.nodes if ops.is_plugin(node, *_GEMMS) and _is_candidate(node, graph)]
 
 
-def _steps(kernel: np.ndarray) -> np.ndarray:
-    return np.maximum(np.abs(kernel).max(1), 1e-20) / np.float32(_LARGEST)
+def _fp8_scale(extent: np.ndarray, trained: bool) -> np.ndarray:
+    return np.array([_LARGEST[FLOAT8] / (1 if trained else _HEADROOM) / max(np.abs(extent).max(), 1e-2)], FLOAT32)
+
+
+def _int8_grid(extent: np.ndarray, kernel: np.ndarray, trained: bool, centred: bool) -> np.ndarray:
+    """Each channel's factor, then each one's offset.
+
+    One step for all channels would have to span the few that hold outliers. A step of its own for each would give
+    the weights those outliers instead. So the steps go part of the way, as in SmoothQuant.
+    """
+    lowest, highest = np.broadcast_to(extent, (2, kernel.shape[1])).astype(np.float64)
+    if centred or (trained and lowest[0] == -highest[0]):
+        centred, reach = True, np.maximum(np.maximum(-lowest, highest), 1e-3) / 127
+    else:
+        reach = np.maximum(highest - lowest, 2e-3) / 255
+    weight = np.sqrt(np.square(kernel, dtype=FLOAT32).mean(0))
+    steps = (
+        reach if trained else reach**_SMOOTHING / np.maximum(weight, 1e-2 * weight.mean() + 1e-20) ** (1 - _SMOOTHING)
+    )
+    steps = steps * (reach / steps).max()
+    # A channel's spare steps go to both its sides, but none below what any channel reached: GELU never goes there.
+    start = np.maximum((lowest + highest) / 2 - 127.5 * steps, lowest.min())
+    return np.concatenate([1 / steps, np.zeros_like(steps) if centred else -128 - start / steps]).astype(FLOAT32)
+
+
+def _steps(kernel: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return np.maximum(np.abs(kernel).max(1), 1e-20) / np.float32(_LARGEST[dtype])
+
+
+def _rounded(kernel: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    scaled = np.ascontiguousarray(kernel / _steps(kernel, dtype)[:, None]).clip(-_LARGEST[dtype], _LARGEST[dtype])
+    return (scaled.round() if dtype == INT8 else scaled).astype(dtype)
 
 
 def fp8(kernel: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(kernel / _steps(kernel)[:, None]).clip(-_LARGEST, _LARGEST).astype(FLOAT8).view(INT32)
+    return _rounded(kernel, FLOAT8).view(INT32)
 
 
-def quantise(graph: gs.Graph, peaks: Mapping[str, float]) -> None:
-    """`peaks` names the GEMMs to quantise, each with the largest magnitude that its input was seen to have."""
-    fold = Folder()
-    for node in (node for node in candidates(graph) if node.name in peaks):
-        maker, kernel = node.inputs[0].inputs[0], ops.operands(node)["kernel"]
-        if "y_scale" not in ops.operands(maker):
-            scale = _LARGEST / _HEADROOM / max(peaks[node.name], 1e-2)
-            change(maker, y_scale=gs.Constant(f"{node.name}_x_scale", np.array([scale], FLOAT32)))
-        x_scale = ops.operands(maker)["y_scale"]
-        kernel_scale = gs.Constant(
-            f"{node.name}_kernel_scale", (_steps(kernel.values) / x_scale.values).astype(FLOAT32)
-        )
-        change(node, kernel=fold(fp8, kernel), x_scale=x_scale, kernel_scale=kernel_scale)
-        graph.opset = max(graph.opset, _OPSET_WITH_FP8)
+def _to_fp8(node: gs.Node, scale: gs.Constant, fold: Folder) -> None:
+    kernel = ops.operands(node)["kernel"]
+    steps = gs.Constant(f"{node.name}_kernel_scale", _steps(kernel.values, FLOAT8) / scale.values)
+    change(node, kernel=fold(fp8, kernel), x_scale=scale, kernel_scale=steps)
+
+
+def _to_int8(node: gs.Node, grid: gs.Constant) -> None:
+    """The grid's factors go into the kernel, and its offsets into the bias."""
+    operands, (factors, offsets) = ops.operands(node), grid.values.reshape(2, -1)
+    smoothed = operands["kernel"].values / factors
+    kernel, steps = _rounded(smoothed, INT8), _steps(smoothed, INT8)
+    bias = operands["bias"].values - steps * (kernel @ offsets.astype(np.float64))
+    weights = {"kernel": kernel.view(INT32), "kernel_scale": steps, "bias": bias.astype(FLOAT32)}
+    change(node, x_grid=grid, **{role: gs.Constant(f"{node.name}_{role}", values) for role, values in weights.items()})
+
+
+def quantise(graph: gs.Graph, chosen: Quantisation) -> None:
+    fold, nodes = Folder(), [node for node in candidates(graph) if node.name in chosen.ranges]
+    for node in nodes:
+        maker, extent = node.inputs[0].inputs[0], chosen.ranges[node.name]
+        if chosen.dtype == FLOAT8:
+            if "y_scale" not in ops.operands(maker):
+                change(maker, y_scale=gs.Constant(f"{node.name}_x_scale", _fp8_scale(extent, chosen.trained)))
+            _to_fp8(node, ops.operands(maker)["y_scale"], fold)
+            graph.opset = max(graph.opset, _OPSET_WITH_FP8)
+            continue
+        if "y_grid" not in ops.operands(maker):
+            # The readers of a sum multiply by its gain, which would also multiply an offset.
+            kernel, is_sum = ops.operands(node)["kernel"].values, ops.is_plugin(maker, ops.FCSkip)
+            change(maker, y_grid=gs.Constant(f"{node.name}_x_grid", _int8_grid(extent, kernel, chosen.trained, is_sum)))
+        _to_int8(node, ops.operands(maker)["y_grid"])
+    if nodes and chosen.dtype == INT8:
+        for node in (node for node in graph.nodes if ops.is_plugin(node, ops.EmbLayerNorm)):
+            change(node, spreads_nan=1)
 
 
 def decode_weights(graph: gs.Graph) -> None:
-    """For the reference bodies, which take FP8's values as FP32."""
-    for operands in (ops.operands(node) for node in graph.nodes if ops.is_plugin(node)):
-        if "x_scale" in operands and (kernel := operands["kernel"]).values.dtype == INT32:
-            kernel.values = kernel.values.view(FLOAT8).astype(FLOAT32)
+    """For the reference bodies, which take the 8-bit values as FP32."""
+    for node in filter(ops.is_plugin, graph.nodes):
+        dtype = ops.eight_bits_of(node, "x")
+        if dtype is not None and (kernel := ops.operands(node)["kernel"]).values.dtype == INT32:
+            kernel.values = kernel.values.view(dtype).astype(FLOAT32)

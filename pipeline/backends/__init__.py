@@ -9,7 +9,7 @@ from pipeline.plugins import host, library
 from pipeline.plugins.errors import BertfuseError
 from pipeline.runtime import cuda
 from pipeline.runtime.executor import Executor, Stage
-from pipeline.runtime.program import Rounding
+from pipeline.runtime.staging import Rounding
 
 DIRECT, TENSORRT, RTX = "direct", "tensorrt", "tensorrt-rtx"
 

@@ -15,6 +15,7 @@ from pipeline.runtime.graphs import Graph, GraphCache
 from pipeline.runtime.program import CACHED_SHAPES, Shapes, offsets_of
 
 _SHORTEST_GRAPH = 4  # nodes
+_GARBAGE = 0xFF  # NaN in every float type. TensorRT clears no memory, so no kernel may count on that.
 
 
 class Chain:
@@ -67,6 +68,7 @@ class Chain:
         self._point({name: self._weights.address + offset for name, offset in zip(weights, offsets, strict=False)})
         self._largest: Shapes = tuple((0,) * len(tensor.shape) for tensor in inputs)
         self._shapes: Shapes | None = None
+        self._fitting: set[Shapes] = set()  # some shapes that there is room for
 
     def _point(self, addresses: dict[str, int]) -> None:
         for slot, tensor in enumerate(self._blueprint.slots):
@@ -74,15 +76,20 @@ class Chain:
 
     def reserve(self, shapes: Shapes) -> None:
         """Makes room for these shapes and all smaller ones."""
+        if len(self._fitting) >= CACHED_SHAPES:
+            self._fitting.clear()
         largest = tuple([tuple(map(max, new, old)) for new, old in zip(shapes, self._largest, strict=True)])
         if largest != self._largest:
             offsets, workspaces, end = self._blueprint.place(largest, self._output_tensors)
             self._memory = cuda.Memory(self._device, end)
+            cuda.fill(self._memory.address, _GARBAGE, end, 0)
+            cuda.synchronize(0)
             self._point({name: self._memory.address + offset for name, offset in offsets.items()})
             self._steps["workspace"] = [self._memory.address + offset for offset in workspaces]
             self._largest = largest
             self._whole_graphs: GraphCache[Graph] = GraphCache()
             self._inner_graphs: GraphCache[dict[int, Graph]] = GraphCache()
+        self._fitting.add(shapes)
 
     def _enqueue(self, first: int, count: int, stream: int) -> None:
         self._library.enqueue(self._first_step + first * host.STEP.itemsize, count, stream)
@@ -105,7 +112,7 @@ class Chain:
         def capture_inner() -> dict[int, Graph]:
             return {first: self._capture(first, count) for first, count, replayed in self._rows if replayed}
 
-        if shapes != self._shapes:
+        if shapes not in self._fitting:
             self.reserve(shapes)
         if replay and (whole := self._whole_graphs.get((shapes, *addresses), capture_whole)):
             whole.launch(stream)

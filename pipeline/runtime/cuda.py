@@ -115,12 +115,13 @@ class Event:
         flags = 0 if timed else driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
         self.handle = device.own(self, driver.cuEventDestroy, checked(driver.cuEventCreate(flags)))
 
-    def record(self, stream: int) -> None:
-        checked(driver.cuEventRecord(self.handle, stream))
+    def record(self, stream: int, captured: bool = False) -> None:
+        """`captured` is for a stream that is being captured: then each replay of its graph does this."""
+        checked(driver.cuEventRecordWithFlags(self.handle, stream, int(captured)))
 
-    def hold(self, stream: int) -> None:
+    def hold(self, stream: int, captured: bool = False) -> None:
         """Makes the stream's later work wait for what was last recorded."""
-        checked(driver.cuStreamWaitEvent(stream, self.handle, 0))
+        checked(driver.cuStreamWaitEvent(stream, self.handle, int(captured)))
 
 
 def seconds(device: Device, enqueue: Callable[[], object], stream: int) -> float:
@@ -148,3 +149,19 @@ def synchronize(stream: int) -> None:
 
 def copy(to: int, source: int, size: int, stream: int) -> None:
     checked(driver.cuMemcpyAsync(to, source, size, stream))
+
+
+def copy_rows(to: int, to_pitch: int, source: int, source_pitch: int, width: int, rows: int, stream: int) -> None:
+    """Within the GPU. Pitches and the width are in bytes."""
+    if rows == 1 or to_pitch == source_pitch == width:
+        copy(to, source, rows * width, stream)
+        return
+    job = driver.CUDA_MEMCPY2D()
+    job.dstMemoryType = job.srcMemoryType = driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
+    job.dstDevice, job.dstPitch, job.srcDevice, job.srcPitch = to, to_pitch, source, source_pitch
+    job.WidthInBytes, job.Height = width, rows
+    checked(driver.cuMemcpy2DAsync(job, stream))
+
+
+def fill(address: int, byte: int, size: int, stream: int) -> None:
+    checked(driver.cuMemsetD8Async(address, byte, size, stream))

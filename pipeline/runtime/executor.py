@@ -8,11 +8,15 @@ import numpy as np
 
 from pipeline.plugins.dtypes import Arrays
 from pipeline.runtime import cuda
-from pipeline.runtime.program import Program, Rounding, Staging
+from pipeline.runtime.program import Program
+from pipeline.runtime.staging import Rounding, Staging
 from pipeline.runtime.tensors import ArrayLibrary, Torch
 
 # A program for the GPU, or standard nodes that run on the host.
 Stage = Program | Callable[[Arrays], Arrays]
+
+# A caller's graph may be replayed after the session is closed, so the memory that it uses must stay.
+_IN_CALLERS_GRAPHS: set[object] = set()
 
 
 class Executor:
@@ -29,7 +33,7 @@ class Executor:
 
     def _switch_to(self, stream: int) -> None:
         """The activations' memory is shared, so a run must wait for the last one."""
-        if stream != self._last_stream:
+        if stream != self._last_stream or self in _IN_CALLERS_GRAPHS:
             self._done.hold(stream)
             self._last_stream = stream
 
@@ -38,45 +42,28 @@ class Executor:
         with self._lock, self.device:
             self._switch_to(stream)
             for stage in self._stages:
-                known |= stage(known, stream) if isinstance(stage, Staging) else stage(known)
+                known |= stage.run_arrays(known, stream) if isinstance(stage, Staging) else stage(known)
         return {name: known[name].copy() if name in feeds else known[name] for name in self._outputs}
 
-    def run_tensors(
-        self, feeds: Mapping[str, Any], dtypes: Mapping[str, np.dtype], library: ArrayLibrary | Torch
-    ) -> dict:
-        if (program := self.program) is None:
-            return self._through_host(feeds, dtypes, library)
+    def run_tensors(self, feeds: Mapping[str, Any], library: ArrayLibrary | Torch) -> dict:
+        """For an engine that is one program."""
+        program, staging = self.program, self._stages[0]
+        assert program and isinstance(staging, Staging)
         inputs = [library.dense(feeds[name], dtype) for name, dtype in program.inputs.items()]
         shapes, like, stream = tuple([tuple(tensor.shape) for tensor, _ in inputs]), inputs[0][0], library.stream()
         with self._lock, self.device:
-            kinds = zip(program.output_shapes(shapes), program.outputs.values(), strict=True)
+            captured, is_padded = cuda.is_capturing(stream), staging.rounded(shapes) != shapes
+            runner = staging if is_padded else program
+            kinds = zip(runner.output_shapes(shapes), program.outputs.values(), strict=True)
             outputs = [library.empty(shape, dtype, like) for shape, dtype in kinds]
-            addresses = [address for _, address in inputs + outputs]
-            if cuda.is_capturing(stream):
-                program.enqueue(shapes, addresses, stream, replay=False)
+            if captured:
+                _IN_CALLERS_GRAPHS.update((self, staging.memory))
+                self._done.hold(stream, captured)
             else:
                 self._switch_to(stream)
-                program.enqueue(shapes, addresses, stream)
-                self._done.record(stream)
+            runner.enqueue(shapes, [address for _, address in inputs + outputs], stream, replay=not captured)
+            self._done.record(stream, captured)
             return {name: library.finish(t, self._done) for name, (t, _) in zip(program.outputs, outputs, strict=True)}
-
-    def _through_host(
-        self, feeds: Mapping[str, Any], dtypes: Mapping[str, np.dtype], library: ArrayLibrary | Torch
-    ) -> dict:
-        """Standard nodes run on the host, so this blocks."""
-        stream, arrays, results = library.stream(), {}, {}
-        with self.device:
-            for name, dtype in dtypes.items():
-                tensor, address = library.dense(feeds[name], dtype)
-                arrays[name] = np.empty(tuple(tensor.shape), dtype)
-                cuda.copy(arrays[name].ctypes.data, address, arrays[name].nbytes, stream)
-                cuda.synchronize(stream)
-            for name, array in self.run_arrays(arrays).items():
-                results[name], address = library.empty(array.shape, array.dtype, tensor)
-                dense = np.ascontiguousarray(array)
-                cuda.copy(address, dense.ctypes.data, dense.nbytes, stream)
-                cuda.synchronize(stream)
-        return results
 
     def drain(self) -> None:
         """Waits for the work that was enqueued."""

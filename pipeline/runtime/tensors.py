@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.plugins.errors import BertfuseError
-from pipeline.runtime.cuda import ALIGNMENT
+from pipeline.runtime import cuda
 from pipeline.runtime.program import Shape
 
 _DLPACK_CUDA = 2
@@ -72,7 +72,7 @@ class ArrayLibrary:
             if described.shape[axis] > 1 and described.strides[axis] != stride:
                 return None
             stride *= described.shape[axis]
-        return None if address % ALIGNMENT else address
+        return None if address % cuda.ALIGNMENT else address
 
     def dense(self, tensor: Any, dtype: np.dtype) -> tuple[Any, int]:
         """The tensor or a copy, of this type, dense and aligned, and its address. An id too large stays too large."""
@@ -126,7 +126,7 @@ class Torch:
 
     def dense(self, tensor: Any, dtype: np.dtype) -> tuple[Any, int]:
         wanted, address = self._dtype(dtype), tensor.data_ptr()
-        if tensor.dtype is wanted and not address % ALIGNMENT and tensor.is_contiguous():
+        if tensor.dtype is wanted and not address % cuda.ALIGNMENT and tensor.is_contiguous():
             return tensor, address
         if dtype == np.int32 and self.is_integral(tensor):
             tensor = tensor.long().clamp(-1, _INT32_MAX)
@@ -151,3 +151,18 @@ def library_of(tensor: Any, device: int) -> ArrayLibrary | Torch:
     if not hasattr(module, "from_dlpack") or not hasattr(module, "empty_like"):
         raise BertfuseError(f"{module.__name__} cannot make result tensors: pass PyTorch, CuPy or JAX tensors")
     return ArrayLibrary(module, device)
+
+
+def to_host(tensor: Any, dtype: np.dtype, library: ArrayLibrary | Torch) -> np.ndarray:
+    tensor, address = library.dense(tensor, dtype)
+    array = np.empty(tuple(tensor.shape), dtype)
+    cuda.copy(array.ctypes.data, address, array.nbytes, library.stream())
+    cuda.synchronize(library.stream())
+    return array
+
+
+def to_gpu(array: np.ndarray, like: Any, library: ArrayLibrary | Torch) -> Any:
+    (tensor, address), dense = library.empty(array.shape, array.dtype, like), np.ascontiguousarray(array)
+    cuda.copy(address, dense.ctypes.data, dense.nbytes, library.stream())
+    cuda.synchronize(library.stream())
+    return tensor

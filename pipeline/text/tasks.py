@@ -47,7 +47,12 @@ def task_of(model: Model) -> Task:
 
 def labels_of(model: Model) -> list[str]:
     """A classifier's label names, or transformers' defaults for a file that has none."""
-    given = json.loads(model.metadata.get(LABELS, "[]"))
+    try:
+        given = json.loads(model.metadata.get(LABELS, "[]"))
+        if not isinstance(given, list) or not all(isinstance(label, str) for label in given):
+            raise ValueError("they are not a list of names")
+    except (ValueError, RecursionError) as error:
+        raise BertfuseError(f"the model's labels are damaged ({error}): export it again") from error
     return given or [f"LABEL_{index}" for index in range(model.graph.outputs[0].shape[-1])]
 
 

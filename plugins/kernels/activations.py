@@ -26,3 +26,17 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr, EXACT: tl.constexpr) -> tl.
         half = 0.5 * x
         x = half + half * curve
     return x
+
+
+@triton.jit
+def scaled_gelu(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """The fit of `activate` in FP16, two values to an instruction. That is exact enough for a result in FP8."""
+    TEXT: tl.constexpr = """{ .reg .b32 x, square, c, t;
+        cvt.rn.f16x2.f32 x, $2, $1;
+        mul.f16x2 square, x, x;
+        mov.b32 c, 0x52405240; min.f16x2 square, square, c;
+        mov.b32 t, 0x8dc28dc2; mov.b32 c, 0x28bd28bd; fma.rn.f16x2 t, t, square, c;
+        mov.b32 c, 0x3a613a61; fma.rn.f16x2 t, t, square, c;
+        mul.f16x2 t, t, x; tanh.approx.f16x2 t, t;
+        fma.rn.f16x2 t, t, $3, $3; mul.f16x2 $0, t, x; }"""
+    return tl.inline_asm_elementwise(TEXT, "=r,f,f,r", [x, (0.5 * scale).to(tl.float16)], tl.float16, True, 2)

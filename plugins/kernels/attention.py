@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from pipeline.plugins.kernels.hardware import as_stored, await_inputs
+from pipeline.plugins.kernels.eight_bits import as_stored
+from pipeline.plugins.kernels.hardware import await_inputs
 from pipeline.plugins.kernels.packing import HEADER, record_of, span_of
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -72,5 +73,5 @@ def attend(
             highest = raised
 
         mixed *= (1.0 / tl.where(weight == 0, 1.0, weight))[:, None]  # a sequence with no key gives zeros
-        result = as_stored(mixed, y_scale, y.dtype.element_ty)
+        result = as_stored(mixed, y_scale, head * SIZE + channel, HEADS * SIZE, y.dtype.element_ty)
         tl.store(y + (start + query[:, None]) * (HEADS * SIZE) + head * SIZE + channel, result, wanted)

@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
-from pipeline.plugins.kernels.hardware import as_stored, await_inputs
+from pipeline.plugins.kernels.eight_bits import as_stored
+from pipeline.plugins.kernels.hardware import await_inputs
 from pipeline.plugins.kernels.norm import layer_norm
-from pipeline.plugins.kernels.packing import locate
+from pipeline.plugins.kernels.packing import FAULTY, locate, record_of
 
 
 @triton.jit
@@ -17,6 +18,19 @@ def _look_up(
     entry = tl.where(valid, index, 0).to(tl.int64)[:, None]
     found = tl.load(table + entry * WIDTH + column, wanted[:, None] & (column < WIDTH), 0).to(tl.float32)
     return tl.where(valid[:, None], found, float("nan"))
+
+
+@triton.jit
+def _any_outside(
+    ids: tl.tensor, layout: tl.tensor, b: tl.tensor, sequence: tl.tensor, ENTRIES: tl.constexpr
+) -> tl.tensor:
+    """Whether any real token of the sequence has an index outside its table."""
+    found = tl.zeros([128], tl.int32)
+    for first in range(0, sequence, 128):
+        position = first + tl.arange(0, 128)
+        index = tl.load(ids + position, locate(layout, b, position, sequence)[2], 0)
+        found |= ((index < 0) | (index >= ENTRIES)).to(tl.int32)
+    return tl.max(found) != 0
 
 
 @triton.jit
@@ -41,6 +55,7 @@ def embed(
     TYPES: tl.constexpr,
     WIDTH: tl.constexpr,
     COUNT_IDS: tl.constexpr,
+    SPREADS_NAN: tl.constexpr,
     OFFSET: tl.constexpr,
     EPSILON: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -55,6 +70,7 @@ def embed(
     column = tl.arange(0, BLOCK)[None, :]
     ids = tl.load(input_ids + b * sequence + position, inside, 0)
     row, kept, _ = locate(layout, b, position, sequence)
+    spoilt = tl.load(record_of(layout, b, sequence) + FAULTY) != 0 if layout is not None else False
 
     if position_ids is not None:
         place = tl.load(position_ids + b * position_stride + position, inside, 0)
@@ -76,8 +92,14 @@ def embed(
             kind = tl.load(token_type_ids + b * type_stride + position, inside, 0)
         total += _look_up(token_type_embeddings, kind, kept, column, TYPES, WIDTH)
     total += _look_up(position_embeddings, place, kept, column, POSITIONS, WIDTH)
-    normal = layer_norm(total, gamma, beta, column, WIDTH, EPSILON)
+    if SPREADS_NAN:  # INT8 has no NaN, so attention cannot carry one token's to the others
+        spoilt |= _any_outside(input_ids + b * sequence, layout, b, sequence, WORDS)
+        if token_type_ids is not None:
+            spoilt |= _any_outside(token_type_ids + b * type_stride, layout, b, sequence, TYPES)
+        if position_ids is not None:
+            spoilt |= _any_outside(position_ids + b * position_stride, layout, b, sequence, POSITIONS)
+    normal = layer_norm(tl.where(spoilt, float("nan"), total), gamma, beta, column, WIDTH, EPSILON)
     at, wanted = row[:, None] * WIDTH + column, kept[:, None] & (column < WIDTH)
     tl.store(y + at, normal, wanted)
     if copy is not None:
-        tl.store(copy + at, as_stored(normal, y_scale, copy.dtype.element_ty), wanted)
+        tl.store(copy + at, as_stored(normal, y_scale, column, WIDTH, copy.dtype.element_ty), wanted)

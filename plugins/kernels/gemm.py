@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from pipeline.plugins.kernels.activations import activate
-from pipeline.plugins.kernels.hardware import as_stored, await_inputs
+from pipeline.plugins.kernels.eight_bits import as_stored
+from pipeline.plugins.kernels.hardware import await_inputs
 from pipeline.plugins.kernels.packing import live_rows
 from pipeline.plugins.kernels.statistics import mean_and_gain
 
@@ -44,6 +45,7 @@ def gemm(
     K: tl.constexpr,
     ACTIVATION: tl.constexpr,
     EXACT: tl.constexpr,
+    INTEGERS: tl.constexpr,
     SLOTS: tl.constexpr,
     EPSILON: tl.constexpr,
     TILE_M: tl.constexpr,
@@ -59,6 +61,7 @@ def gemm(
     With PARTS above 1, the depth is split and y is [PARTS, rows, N], to be summed by the next kernel.
     """
     await_inputs(DEPENDENT)
+    SUMS: tl.constexpr = tl.int32 if INTEGERS else tl.float32
     ACROSS: tl.constexpr = (N + TILE_N - 1) // TILE_N
     STEPS: tl.constexpr = (K + TILE_K * PARTS - 1) // (TILE_K * PARTS)
     live = live_rows(layout, rows)
@@ -66,12 +69,13 @@ def gemm(
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=TMA_STORE):
         part = tile % PARTS
         m, n = tile // (PARTS * ACROSS) * TILE_M, tile // PARTS % ACROSS * TILE_N
-        total = tl.zeros((TILE_M, TILE_N), tl.float32)
+        total = tl.zeros((TILE_M, TILE_N), SUMS)
         for step in range(STEPS):
             k = (part * STEPS + step) * TILE_K
             a = _tile(x, m, k, live, K, TILE_M, TILE_K, TMA_LOAD)
             b = _tile(kernel, n, k, N, K, TILE_N, TILE_K, TMA_LOAD)
-            total = tl.dot(a, b.T, total, input_precision="ieee")
+            total = tl.dot(a, b.T, total, input_precision="ieee", out_dtype=SUMS)
+        total = total.to(tl.float32)
         row, column = m + tl.arange(0, TILE_M)[:, None], n + tl.arange(0, TILE_N)[None, :]
         if kernel_scale is not None:
             total *= tl.load(kernel_scale + column, column < N, 0)
@@ -81,7 +85,7 @@ def gemm(
         total += tl.load(bias + column, column < tl.where(part == 0, N, 0), 0).to(tl.float32)
         total = activate(total, ACTIVATION, EXACT)
         if TMA_STORE:
-            y.store([m, n], as_stored(total, y_scale, y.dtype))
+            y.store([m, n], as_stored(total, y_scale, column, N, y.dtype))
         else:
-            result = as_stored(total, y_scale, y.dtype.element_ty)
+            result = as_stored(total, y_scale, column, N, y.dtype.element_ty)
             tl.store(y + (part * rows + row) * N + column, result, (row < live) & (column < N))

@@ -24,18 +24,6 @@ def await_own_kernel(DEPENDENT: tl.constexpr) -> None:
 
 
 @triton.jit
-def as_stored(x: tl.tensor, y_scale: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """FP32 values in an output's type. FP8 has a scale, and saturates."""
-    if y_scale is not None:
-        x *= tl.load(y_scale)
-        if INTERPRETED:  # its own cast rounds wrongly, but keeps values that lie on the grid
-            x = tl.where(tl.abs(x) > 448.0, tl.where(x < 0, -448.0, 448.0), x)
-            step = tl.exp2(tl.floor(tl.log2(tl.maximum(tl.abs(x), 0.015625))) - 3)
-            x = (x / step + 12582912.0 - 12582912.0) * step
-    return x.to(TYPE)
-
-
-@triton.jit
 def fast_tanh(x: tl.tensor) -> tl.tensor:
     """Good to 2^-11 of the result."""
     if INTERPRETED:

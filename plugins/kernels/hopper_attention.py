@@ -11,7 +11,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from pipeline.plugins.kernels import hopper
 from pipeline.plugins.kernels.attention import LOG2_E
-from pipeline.plugins.kernels.hardware import as_stored, await_inputs, await_own_kernel
+from pipeline.plugins.kernels.eight_bits import as_stored
+from pipeline.plugins.kernels.hardware import await_inputs, await_own_kernel
 from pipeline.plugins.kernels.hopper import mma_layout
 from pipeline.plugins.kernels.packing import span_of
 
@@ -90,7 +91,8 @@ def attend(
         mixed *= gl.convert_layout(share, gl.SliceLayout(1, MIXED))[:, None]
         staging = q if y_scale is None else hopper.buffers(y, 1).index(0)
         hopper.sync()
-        staging.reshape((C.queries, C.size)).store(as_stored(mixed, y_scale, y.dtype))
+        column = head * C.size + gl.arange(0, C.size, gl.SliceLayout(0, MIXED))[None, :]
+        staging.reshape((C.queries, C.size)).store(as_stored(mixed, y_scale, column, C.heads * C.size, y.dtype))
         fence_async_shared()
         hopper.store(y, [start + length, C.reach - length + first, head * C.size], staging)
         tma.store_wait(0)

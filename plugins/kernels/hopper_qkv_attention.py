@@ -1,16 +1,16 @@
 """The QKV projection and attention in one kernel for sm_90: Q, K and V never leave shared memory.
 
 A tile is a group of short sequences (packing.py) by the 192 columns of one or more whole heads. Two warpgroups take
-tiles in turn, so that one attends while the other has the tensor cores. y is a descriptor that clips, as in
-hopper_attention.py.
+tiles in turn. y is a descriptor that clips, as in hopper_attention.py.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma
 
-from pipeline.plugins.kernels import hopper, hopper_ring
+from pipeline.plugins.kernels import hopper, hopper_ptx, hopper_ring
 from pipeline.plugins.kernels.attention import LOG2_E
+from pipeline.plugins.kernels.eight_bits import as_stored
 from pipeline.plugins.kernels.hardware import await_inputs
 from pipeline.plugins.kernels.hopper import mma_layout
 from pipeline.plugins.kernels.packing import (
@@ -19,156 +19,153 @@ from pipeline.plugins.kernels.packing import (
     KEYS,
     START,
     clamp,
+    group_count,
     group_of,
     live_rows,
     record_of,
 )
-from pipeline.plugins.kernels.statistics import mean_and_gain
 
 ROWS = GROUP_TOKENS
 
 
 @gluon.jit
+def _columns(first: gl.tensor, COUNT: gl.constexpr) -> gl.tensor:
+    """An accumulator's column numbers, from `first` on.
+
+    A thread's columns differ by constants. Unless the sum shows that, each holds a register for the whole kernel.
+    """
+    column = gl.arange(0, COUNT, gl.SliceLayout(0, mma_layout(COUNT)))[None, :]
+    return (first + (column & 6)) + (column & ~6)
+
+
+@gluon.jit
 def _place(tile: gl.tensor, tiles: gl.tensor, layout: gl.tensor, extent: gl.tuple, C: gl.constexpr) -> tuple:
-    """A tile's first sequence, first row, number of tokens and first column. Tiles run backwards."""
-    tile = gl.maximum(tiles - 1 - tile, 0)
-    group = tile // C.across
+    """A tile's first sequence, first row, number of tokens and first column."""
+    group, n, _ = hopper_ring.corner(tile, tiles, C)
     first_sequence, m = group_of(layout, group, extent)
-    following = group_of(layout, gl.minimum(group + 1, extent[1] - 1), extent)[1]
-    end = gl.where((group + 1) * C.across < tiles, following, live_rows(layout, extent[0]))
-    return first_sequence, m, clamp(end - m, gl.minimum(extent[0] - m, ROWS)), tile % C.across * C.tile_n
+    groups = group_count(layout, extent)
+    end = gl.where(group + 1 < groups, group_of(layout, group + 1, extent)[1], live_rows(layout, extent[0]))
+    tokens = clamp(end - m, gl.minimum(extent[0] - m, GROUP_TOKENS))
+    return first_sequence, m, gl.where(group < groups, tokens, 0), n
 
 
 @gluon.jit
 def _key_ranges(layout: gl.tensor, first_sequence: gl.tensor, first_row: gl.tensor, extent: gl.tuple) -> gl.tensor:
     """For each row of the tile: the first key of its sequence, times 256, plus that sequence's number of keys."""
-    LAYOUT: gl.constexpr = mma_layout(GROUP_SEQUENCES)
-    b = first_sequence + gl.arange(0, GROUP_SEQUENCES, gl.SliceLayout(0, LAYOUT))
+    b = _columns(first_sequence, GROUP_SEQUENCES)
     record = record_of(layout, b, extent[2])
     start = gl.load(record + START, b < extent[1], first_row + ROWS) - first_row
     ranges = start * 256 + gl.load(record + KEYS, b < extent[1], 0)
-    row = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-    return gl.max(gl.where(start[None, :] <= row[:, None], ranges[None, :], 0), 1)
+    row = gl.arange(0, ROWS, gl.SliceLayout(1, mma_layout(GROUP_SEQUENCES)))
+    return gl.max(gl.where(start <= row[:, None], ranges, 0), 1)
 
 
 @gluon.jit
-def _stash(
-    total: gl.tensor, gain: gl.tensor, tokens: gl.tensor, own: gl.tuple, FIRST: gl.constexpr, C: gl.constexpr
-) -> None:
-    """Finishes these columns of the projection, and puts them in shared memory as Q, K or V of their heads."""
-    WIDTH: gl.constexpr = total.shape[1]
-    LAYOUT: gl.constexpr = mma_layout(C.size)
-    if WIDTH > C.size:
-        left, right = hopper.halves(total)
-        _stash(left, gain, tokens, own, FIRST, C)
-        _stash(right, gain, tokens, own, FIRST + WIDTH // 2, C)
-    else:
-        pieces, biases, _ = own
-        values, bias = gl.convert_layout(total, LAYOUT), biases.slice(FIRST, WIDTH).load(gl.SliceLayout(0, LAYOUT))
-        values = values * gain[:, None] + bias[None, :] if C.normalizes_x else values + bias[None, :]
-        if FIRST // WIDTH % 3 == 2:
-            # Zero times NaN is NaN, so V must hold none for the other sequences. Its own get their NaN through K.
-            row = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
-            values = gl.where((row < tokens)[:, None] & (values == values), values, 0.0)
-        pieces.index(FIRST // WIDTH).reshape((ROWS, WIDTH)).store(values.to(pieces.dtype))
+def _stash(products: gl.tuple, gain: gl.tensor, tokens: gl.tensor, own: gl.tuple, C: gl.constexpr) -> gl.tuple:
+    """Finishes the projection. Each head's K and V go to shared memory, and its Q is returned."""
+    keys, values, room = own
+    real = gl.arange(0, ROWS, gl.SliceLayout(1, mma_layout(C.chunk)))[:, None] < tokens
+    queries = ()
+    for head in gl.static_range(C.heads):
+        keys[head].store(hopper.linear(products[3 * head + 1], gain, room, 3 * head + 1, C).to(keys[head].dtype))
+        # Zero times NaN is NaN, so V must hold none for the other sequences. Its own get their NaN through K.
+        v = hopper.linear(products[3 * head + 2], gain, room, 3 * head + 2, C)
+        values[head].store(gl.where(real & (v == v), v, 0.0).to(keys[head].dtype))
+        queries += (hopper.linear(products[3 * head], gain, room, 3 * head, C).to(keys[head].dtype),)
+    return queries
 
 
 @gluon.jit
 def _attend(
-    pieces: gl.shared_memory_descriptor, head: gl.tensor, ranges: gl.tensor, alone: gl.tensor, C: gl.constexpr
-) -> None:
-    """Leaves the head's result in place of its Q."""
+    q: gl.tensor, k: gl.shared_memory_descriptor, v: gl.shared_memory_descriptor, mask: gl.tuple, C: gl.constexpr
+) -> gl.tensor:
     SCORES: gl.constexpr = mma_layout(ROWS)
-    MIXED: gl.constexpr = mma_layout(C.size)
+    MIXED: gl.constexpr = mma_layout(C.chunk)
     FACTOR: gl.constexpr = C.scale * LOG2_E
-    q = pieces.index(3 * head).reshape((ROWS, C.size))
-    k, v = pieces.index(3 * head + 1).reshape((ROWS, C.size)), pieces.index(3 * head + 2).reshape((ROWS, C.size))
+    key_ranges, alone = mask
+    q = gl.convert_layout(q, gl.DotOperandLayout(0, SCORES, 2))
     scores = warpgroup_mma(q, k.permute((1, 0)), gl.zeros([ROWS, ROWS], gl.float32, SCORES), use_acc=False)
     if not alone:
-        key = gl.arange(0, ROWS, gl.SliceLayout(0, SCORES))
-        within = (key[None, :] - (ranges >> 8)[:, None]).to(gl.uint32) < (ranges & 255).to(gl.uint32)[:, None]
+        ranges = key_ranges.load(gl.SliceLayout(1, SCORES))[:, None]
+        within = _columns(-(ranges >> 8), ROWS).to(gl.uint32) < (ranges & 255).to(gl.uint32)
         scores = gl.where(within, scores, float("-inf"))
     shares = gl.exp2(scores * FACTOR - gl.maximum(gl.max(scores, 1) * FACTOR, -1e30)[:, None])
     weight = gl.convert_layout(gl.sum(shares, 1), gl.SliceLayout(1, MIXED))
-    shares = gl.convert_layout(shares.to(pieces.dtype), gl.DotOperandLayout(0, MIXED, 2))
-    mixed = warpgroup_mma(shares, v, gl.zeros([ROWS, C.size], gl.float32, MIXED), use_acc=False)
-    q.store((mixed * (1.0 / gl.where(weight == 0, 1.0, weight))[:, None]).to(pieces.dtype))
+    shares = gl.convert_layout(shares.to(v.dtype), gl.DotOperandLayout(0, MIXED, 2))
+    mixed = warpgroup_mma(shares, v, gl.zeros([ROWS, C.chunk], gl.float32, MIXED), use_acc=False)
+    return mixed * (1.0 / gl.where(weight == 0, 1.0, weight))[:, None]
+
+
+@gluon.jit
+def _pieces(C: gl.constexpr) -> tuple:
+    """Room for each head's K, or its V: all together, and head by head."""
+    TYPE: gl.constexpr = gl.bfloat16 if C.kind == "bf16" else gl.float16
+    whole = gl.allocate_shared_memory(TYPE, [C.heads, ROWS, C.chunk], gl.NVMMASharedLayout(2 * C.chunk, 16, 2))
+    each = ()
+    for head in gl.static_range(C.heads):
+        each += (whole.index(head),)
+    return whole, each
 
 
 @gluon.jit
 def _consume(
-    operands: gl.tuple,
+    y: tma.tensor_descriptor,
+    y_scale: gl.tensor,
+    vectors: gl.tuple,
     known: gl.tensor,
     layout: gl.tensor,
     extent: gl.tuple,
-    ring: gl.tuple,
-    own: gl.tuple,
-    INDEX: gl.constexpr,
     C: gl.constexpr,
 ) -> None:
-    y, bias = operands
-    pieces, biases, key_ranges = own
-    BY_SLOT: gl.constexpr = mma_layout(8)
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, mma_layout(C.size))
-    HEADS: gl.constexpr = C.tile_n // (3 * C.size)
-    tiles, done = hopper_ring.tile_count(layout, extent, C), 0
+    keys, keys_by_head = _pieces(C)
+    values, values_by_head = _pieces(C)
+    staging, room = hopper.buffers(y, C.heads), hopper.vectors(len(vectors), C)
+    key_ranges = gl.allocate_shared_memory(gl.int32, [ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    first, tiles, stride = hopper_ring.schedule(layout, extent, C)
+    first, done = first + hopper_ring.turn(C) * stride, 0
+    upcoming = _place(first, tiles, layout, extent, C)
     if C.early:
         await_inputs(True)
-    upcoming = _place(gl.program_id(0) + INDEX * gl.num_programs(0), tiles, layout, extent, C)
-    for tile in range(gl.program_id(0) + INDEX * gl.num_programs(0), tiles, 2 * gl.num_programs(0)):
+    for tile in range(first, tiles, 2 * stride):
         first_sequence, m, tokens, n = upcoming
-        upcoming = _place(tile + 2 * gl.num_programs(0), tiles, layout, extent, C)
-        alone = gl.load(record_of(layout, first_sequence, extent[2]) + KEYS) == ROWS
-        column = gl.arange(0, biases.shape[0], gl.BlockedLayout([1], [32], [4], [0]))
-        bias_values = gl.load(bias + n + column, column < C.tile_n, 0.0)
-        gain = gl.zeros([ROWS], gl.float32, BY_ROW)
-        if C.normalizes_x:
-            row = gl.arange(0, ROWS, gl.SliceLayout(1, BY_SLOT))[:, None]
-            at = known + (m + row) * (2 * C.slots) + gl.arange(0, C.slots, gl.SliceLayout(0, BY_SLOT))[None, :]
-            found = mean_and_gain(
-                gl.load(at, row < tokens, 0.0), gl.load(at + C.slots, row < tokens, 0.0), C.k, C.epsilon
-            )
-            gain = gl.convert_layout(gl.sum(found[1], 1), BY_ROW)
-        biases.store(bias_values)
+        first_keys = gl.load(record_of(layout, first_sequence, extent[2]) + KEYS)
+        fetched = hopper.fetch_vectors(vectors, n, C)
+        statistics = hopper.fetch_statistics(known, m, m + tokens, C) if C.normalizes_x else ()
+        hopper.store_vectors(room, fetched)
+        gain = hopper.row_norms(statistics, C.k, C)[1] if C.normalizes_x else 1.0
+        alone = first_keys == ROWS
         if not alone:
             key_ranges.store(_key_ranges(layout, first_sequence, m, extent))
-
-        base = (2 * done + INDEX) * C.steps
-        mbarrier.wait(ring[3].index(2 * C.stages + INDEX), done & 1 ^ (1 - INDEX))
-        totals = hopper_ring.multiply(hopper_ring.blank(ROWS, C), ring, 0, base, 0, C.steps, C)
-        mbarrier.arrive(ring[3].index(2 * C.stages + 1 - INDEX))
-        main, rest = hopper_ring.collect(totals, ring, base, C)
+        products = hopper_ring.collect(hopper_ring.multiply(hopper_ring.blank(C), done, 0, C.steps, C), done, C)
 
         tma.store_wait(0)
         hopper.sync()
-        _stash(main, gain, tokens, own, 0, C)
-        _stash(rest, gain, tokens, own, C.main_n, C)
+        queries = _stash(products, gain, tokens, (keys_by_head, values_by_head, room), C)
         fence_async_shared()
         hopper.sync()
-        for head in range(HEADS):
-            _attend(pieces, head, key_ranges.load(gl.SliceLayout(1, mma_layout(ROWS))), alone, C)
+        upcoming = _place(tile + 2 * stride, tiles, layout, extent, C)
+        for head in range(C.heads):  # not unrolled, so that the code stays in the instruction cache
+            mixed = _attend(queries[0], keys.index(head), values.index(head), (key_ranges, alone), C)
+            queries = queries[1:] + queries[:1]
+            left = n // 3 + head * C.chunk
+            result = as_stored(mixed, y_scale, _columns(left, C.chunk), C.n // 3, y.dtype)
+            staging.index(head).reshape((ROWS, C.chunk)).store(result)
             fence_async_shared()
             hopper.sync()
-            hopper.store(y, [m + tokens, C.reach - tokens, n // 3 + head * C.size], pieces.index(3 * head))
+            hopper.store(y, [m + tokens, C.reach - tokens, left], staging.index(head))
         done += 1
     tma.store_wait(0)
-
-
-@gluon.jit
-def _private(y: tma.tensor_descriptor, C: gl.constexpr) -> tuple:
-    """One warpgroup's Q, K and V for each head, its bias, and its rows' key ranges."""
-    PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    biases = gl.allocate_shared_memory(gl.float32, [2 * C.main_n], PLAIN)
-    return hopper.buffers(y, C.tile_n // C.size), biases, gl.allocate_shared_memory(gl.int32, [ROWS], PLAIN)
 
 
 @gluon.jit
 def attend(
     x: tma.tensor_descriptor,
     kernel: tma.tensor_descriptor,
-    kernel_rest: tma.tensor_descriptor,
     bias: gl.tensor,
+    kernel_scale: gl.tensor,
+    y_scale: gl.tensor,
     known: gl.tensor,
+    upcoming: gl.tensor,
     layout: gl.tensor,
     y: tma.tensor_descriptor,
     rows: gl.tensor,
@@ -177,17 +174,10 @@ def attend(
     C: gl.constexpr,
     DEPENDENT: gl.constexpr,
 ) -> None:
-    a, b, b_rest = hopper.buffers(x, C.stages), hopper.buffers(kernel, C.stages), hopper.buffers(kernel_rest, C.stages)
-    first, second, extent = _private(y, C), _private(y, C), (rows, batch, sequence)
-    # Our own barriers tell each group that it is its turn.
-    ring = (a, b, b_rest, hopper.barriers(2 * C.stages + 2))
-    fence_async_shared()
-    gl.warp_specialize(
-        [
-            (_consume, ((y, bias), known, layout, extent, ring, first, gl.constexpr(0), C)),
-            (_consume, ((y, bias), known, layout, extent, ring, second, gl.constexpr(1), C)),
-            (hopper_ring.feed, ((x, kernel, kernel_rest), layout, extent, ring, C)),
-        ],
-        [4, 1],
-        [240, 24],
-    )
+    """The ring reads the first two parameters."""
+    vectors = (bias, kernel_scale) if C.itemsize == 1 else (bias,)
+    if hopper_ring.set_up(C):
+        hopper_ring.feed(upcoming, layout, (rows, batch, sequence), C)
+    else:
+        hopper_ptx.set_registers("inc", C.registers)
+        _consume(y, y_scale, vectors, known, layout, (rows, batch, sequence), C)

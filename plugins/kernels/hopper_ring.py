@@ -1,142 +1,254 @@
-"""The main loop of the sm_90 GEMMs: one warp feeds a ring of shared memory by TMA, and warpgroups multiply from it.
+"""The main loop of the sm_90 GEMMs: two warps feed a ring of shared memory by TMA, and warpgroups multiply from it.
 
-A ring is the buffers of x, of the weights and of the rest of the weights, then the barriers: first whether each
-stage is empty, then whether each is full, then the kernel's own. `extent` is the rows, batch and sequence length.
+A stage of the ring is one or more slabs, and a slab is ROW_BYTES of each row of x and then of the weights. Before the
+ring lie its barriers: whether each stage is empty, whether each is full, and one for each warpgroup.
+
+The last warpgroup feeds. The others either have a band of each tile's rows, or take whole tiles in turn, so that one
+finishes its tile while the other has the tensor cores.
+
+The blocks of a cluster either take tiles above one another, and load the weights once between them, or split the depth
+of one tile, and add up their products. `extent` is the rows, batch and sequence length.
 launches/hopper_gemm.py describes `C`.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    mbarrier,
-    warpgroup_mma,
-    warpgroup_mma_init,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from pipeline.plugins.kernels import hopper
+from pipeline.plugins.kernels import hopper_ptx as ptx
 from pipeline.plugins.kernels.hardware import await_inputs
-from pipeline.plugins.kernels.hopper import mma_layout
+from pipeline.plugins.kernels.hopper import mma_layout, result_layout
+from pipeline.plugins.kernels.hopper_ptx import ROW_BYTES
 from pipeline.plugins.kernels.packing import group_count, group_of, live_rows
 
 
 @gluon.jit
-def _empty(barriers: gl.shared_memory_descriptor, count: gl.tensor, C: gl.constexpr) -> gl.shared_memory_descriptor:
-    return barriers.index(count % C.stages)
+def _stage(count: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    return ptx.tail_end() - (C.stages - count % C.stages) * (C.slabs * C.slab_bytes)
 
 
 @gluon.jit
-def _full(barriers: gl.shared_memory_descriptor, count: gl.tensor, C: gl.constexpr) -> gl.shared_memory_descriptor:
-    return barriers.index(C.stages + count % C.stages)
+def _barrier(index: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    return _stage(0, C) - 8 - 8 * index
 
 
 @gluon.jit
-def tile_count(layout: gl.tensor, extent: gl.tuple, C: gl.constexpr) -> gl.tensor:
-    """Returns once all inputs are ready or, in an early kernel, all but x, skip and their statistics."""
+def _empty(count: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    return _barrier(count % C.stages, C)
+
+
+@gluon.jit
+def _full(count: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    return _barrier(C.stages + count % C.stages, C)
+
+
+@gluon.jit
+def _own(warpgroup: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """Tells a warpgroup that it is its turn or, with a split depth, that its partial sums are in."""
+    return _barrier(2 * C.stages + warpgroup, C)
+
+
+@gluon.jit
+def band(C: gl.constexpr) -> gl.tensor:
+    return ptx.warpgroup() if C.bands > 1 else 0
+
+
+@gluon.jit
+def turn(C: gl.constexpr) -> gl.tensor:
+    return ptx.warpgroup() if C.takers > 1 else 0
+
+
+@gluon.jit
+def _seat(C: gl.constexpr) -> tuple:
+    """This block's place in its cluster: how far down, and its part of the depth."""
+    gl.static_assert(C.above == 1 or C.parts == 1)
+    return gl.program_id(0) % C.above, gl.program_id(0) % C.parts
+
+
+@gluon.jit
+def set_up(C: gl.constexpr) -> gl.tensor:
+    """Returns whether this warpgroup is the one that feeds."""
+    index, feeds = ptx.lane(), ptx.warpgroup() == C.bands * C.takers
+    arrivals = gl.where(index < C.stages, 4 * C.bands * C.above, gl.where(index < 2 * C.stages, 2, 4))
+    ptx.init(_barrier(index, C), arrivals, feeds & (ptx.warp() == 0))
+    fence_async_shared()
+    ptx.block_sync()
+    if C.cluster > 1:
+        ptx.cluster_sync()
+    return feeds
+
+
+@gluon.jit
+def schedule(layout: gl.tensor, extent: gl.tuple, C: gl.constexpr) -> tuple:
+    """The first of this cluster's tiles, the number of all tiles, and the distance to its next.
+
+    Returns once all inputs are ready or, in an early kernel, all but x, skip and their statistics.
+    """
     if not C.early:
         await_inputs(True)
+    clusters = gl.num_programs(0) // C.cluster
     if C.grouped:
-        tiles = group_count(layout, extent) * C.across
+        tiles = gl.cdiv(group_count(layout, extent), C.above) * C.across
     else:
-        tiles = gl.cdiv(extent[0], C.tile_m) * (C.across * C.parts)
-        if tiles > gl.num_programs(0):  # a single wave is done no sooner without its padding, so it need not look
-            tiles = gl.cdiv(live_rows(layout, extent[0]), C.tile_m) * (C.across * C.parts)
-    return tiles
+        tiles = gl.cdiv(extent[0], C.tile_m * C.above) * C.across
+        if tiles > clusters:  # a single wave is done no sooner without its padding, so it need not look
+            tiles = gl.cdiv(live_rows(layout, extent[0]), C.tile_m * C.above) * C.across
+    return gl.program_id(0) // C.cluster, tiles, clusters
 
 
 @gluon.jit
-def corner(tile: gl.tensor, tiles: gl.tensor, layout: gl.tensor, extent: gl.tuple, C: gl.constexpr) -> tuple:
-    """A tile's first row, first column and part of the depth."""
+def corner(tile: gl.tensor, tiles: gl.tensor, C: gl.constexpr) -> tuple:
+    """How many tiles lie above this block's, its first column, and its part of the depth."""
     if C.backwards:
-        tile = tiles - 1 - tile
-    down = tile // (C.parts * C.across)
-    return (
-        group_of(layout, down, extent)[1] if C.grouped else down * C.tile_m,
-        tile // C.parts % C.across * C.tile_n,
-        tile % C.parts,
-    )
+        tile = gl.maximum(tiles - 1 - tile, 0)
+    down, part = _seat(C)
+    return tile // C.across * C.above + down, tile % C.across * C.tile_n, part
 
 
 @gluon.jit
-def _load_weights(
-    sources: gl.tuple, ring: gl.tuple, count: gl.tensor, n: gl.tensor, k: gl.tensor, C: gl.constexpr
-) -> None:
-    _, kernel, kernel_rest = sources
-    _, b, b_rest, barriers = ring
-    mbarrier.expect(_full(barriers, count, C), (C.tile_m + C.tile_n) * C.tile_k * C.itemsize)
-    hopper.load(kernel, [n, k], _full(barriers, count, C), b.index(count % C.stages))
-    if C.rest_n > 0:
-        hopper.load(kernel_rest, [n + C.main_n, k], _full(barriers, count, C), b_rest.index(count % C.stages))
-
-
-@gluon.jit
-def feed(sources: gl.tuple, layout: gl.tensor, extent: gl.tuple, ring: gl.tuple, C: gl.constexpr) -> None:
-    x, a, barriers = sources[0], ring[0], ring[3]
-    AHEAD: gl.constexpr = min(C.stages, C.steps) if C.early else 0
-    tiles, count = tile_count(layout, extent, C), 0
-    if C.early:
-        if gl.program_id(0) < tiles:
-            _, first_n, first_part = corner(gl.program_id(0), tiles, layout, extent, C)
-            for ahead in range(AHEAD):
-                _load_weights(sources, ring, ahead, first_n, (first_part * C.steps + ahead) * C.tile_k, C)
+def _stream(layout: gl.tensor, extent: gl.tuple, WEIGHTS: gl.constexpr, C: gl.constexpr) -> None:
+    """Loads x, or this block's share of the weights for all the blocks that need them."""
+    ROWS: gl.constexpr = C.tile_n if WEIGHTS else C.tile_m
+    SHARERS: gl.constexpr = C.above if WEIGHTS else 1
+    SOURCE: gl.constexpr = C.weights if WEIGHTS else C.x
+    down, part = _seat(C)
+    share = down * (ROWS // SHARERS) if WEIGHTS else 0
+    first, tiles, stride = schedule(layout, extent, C)
+    if C.early and not WEIGHTS:
         await_inputs(True)
-    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        m, n, part = corner(tile, tiles, layout, extent, C)
+    count = gl.to_tensor(0).to(gl.uint32)
+    for tile in range(first, tiles, stride):
+        above, row, _ = corner(tile, tiles, C)
+        if not WEIGHTS:
+            row = group_of(layout, above, extent)[1] if C.grouped else above * C.tile_m
         for step in range(C.steps):
-            k = (part * C.steps + step) * C.tile_k
-            if count >= AHEAD:
-                mbarrier.wait(_empty(barriers, count, C), count // C.stages & 1 ^ 1)
-                _load_weights(sources, ring, count, n, k, C)
-            for band in gl.static_range(C.bands):
-                place = a.index(count % C.stages * C.bands + band)
-                hopper.load(x, [m + band * a.shape[1], k], _full(barriers, count, C), place)
+            ptx.wait(_empty(count, C), count // C.stages & 1 ^ 1)
+            ptx.expect(_full(count, C), ROWS * ROW_BYTES * C.slabs)
+            for slab in gl.static_range(C.slabs):
+                column = ((part * C.steps + step) * C.slabs + slab) * (ROW_BYTES // C.itemsize)
+                place = _stage(count, C) + slab * C.slab_bytes + (C.tile_m * WEIGHTS + share) * ROW_BYTES
+                ptx.load(SOURCE, (row + share, column), place, _full(count, C), SHARERS, C.last_use and not WEIGHTS)
+            count += 1
+    if C.above > 1 and not WEIGHTS:  # a block must outlast the others' last arrivals at its barriers
+        for _ in range(C.stages):
+            ptx.wait(_empty(count, C), count // C.stages & 1 ^ 1)
             count += 1
 
 
 @gluon.jit
-def multiply(
-    totals: gl.tuple,
-    ring: gl.tuple,
-    band: gl.tensor,
-    base: gl.tensor,
-    FIRST: gl.constexpr,
-    LAST: gl.constexpr,
-    C: gl.constexpr,
-) -> tuple:
-    """Issues these steps of a tile. Each frees the stage of the step before it."""
-    a, b, b_rest, barriers = ring
-    main, rest = totals
+def _prefetch(upcoming: gl.tensor, C: gl.constexpr) -> None:
+    """Starts this block's share of the next GEMM's weights on their way to L2."""
+    size = gl.cdiv(C.upcoming_bytes // 128, gl.num_programs(0) * 32) * 128
+    first = (gl.program_id(0) * 32 + ptx.lane()) * size
+    ptx.prefetch(upcoming.to(gl.int64) + first, gl.minimum(size, C.upcoming_bytes - first))
+
+
+@gluon.jit
+def feed(upcoming: gl.tensor, layout: gl.tensor, extent: gl.tuple, C: gl.constexpr) -> None:
+    ptx.set_registers("dec", C.feeder_registers)
+    warp = ptx.warp()
+    if warp == 0:
+        _stream(layout, extent, 1, C)
+        if C.upcoming_bytes > 0:
+            _prefetch(upcoming, C)
+    elif warp == 1:
+        _stream(layout, extent, 0, C)
+    if C.parts > 1:
+        for _ in gl.static_range(2):  # those of _add_parts
+            ptx.cluster_sync()
+
+
+@gluon.jit
+def _release(count: gl.tensor, wanted: gl.tensor, C: gl.constexpr) -> None:
+    """Each warp tells all the blocks that load into this stage."""
+    barrier = _empty(count, C)
+    if C.above > 1:
+        barrier = ptx.in_block(barrier, ptx.lane() % C.above)
+    ptx.arrive(barrier, (ptx.lane() < C.above) & wanted, "cluster" if C.above > 1 else "cta")
+
+
+@gluon.jit
+def _count(done: gl.tensor, step: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """Of the stages that the ring has given out before this one."""
+    return ((done * C.takers + turn(C)) * C.steps + step).to(gl.uint32)
+
+
+@gluon.jit
+def blank(C: gl.constexpr) -> gl.tuple:
+    """A band's accumulator, in chunks of columns."""
+    TYPE: gl.constexpr = gl.int32 if C.kind == "i8" else gl.float32
+    totals = ()
+    for _ in gl.static_range(C.tile_n // C.chunk):
+        totals += (gl.zeros((C.tile_m // C.bands, C.chunk), TYPE, mma_layout(C.chunk)),)
+    return totals
+
+
+@gluon.jit
+def multiply(totals: gl.tuple, done: gl.tensor, FIRST: gl.constexpr, LAST: gl.constexpr, C: gl.constexpr) -> gl.tuple:
+    """Issues these steps of the tile that follows `done` others of this warpgroup. Each frees the stage before it."""
+    if FIRST == 0 and C.takers > 1:
+        ptx.wait(_own(turn(C), C), done & 1 ^ (turn(C) == 0))
     for step in range(FIRST, LAST):
-        count = base + step
-        stage = count % C.stages
-        mbarrier.wait(_full(barriers, count, C), count // C.stages & 1)
-        left = a.index(stage * C.bands + band)
-        main = warpgroup_mma(left, b.index(stage).permute((1, 0)), main, use_acc=step > 0, is_async=True)
-        if C.rest_n > 0:
-            rest = warpgroup_mma(left, b_rest.index(stage).permute((1, 0)), rest, use_acc=step > 0, is_async=True)
-            main_now, rest_now = warpgroup_mma_wait(2, deps=(main, rest))
-            main, rest = warpgroup_mma_init(main_now), warpgroup_mma_init(rest_now)
-        else:
-            main = warpgroup_mma_init(warpgroup_mma_wait(1, deps=(main,)))
-        mbarrier.arrive(_empty(barriers, count + (C.stages - 1), C), pred=step > 0)
-    return main, rest
+        count = _count(done, step, C)
+        ptx.wait(_full(count, C), count // C.stages & 1)
+        stage = _stage(count, C)
+        left = stage + band(C) * (C.tile_m // C.bands) * ROW_BYTES
+        totals = ptx.product(totals, left, stage + C.tile_m * ROW_BYTES, step > 0, C)
+        _release(count - 1, step > 0, C)
+    return totals
 
 
 @gluon.jit
-def blank(ROWS: gl.constexpr, C: gl.constexpr) -> tuple:
-    """A tile's accumulators. Without a rest, the second is never used."""
-    REST: gl.constexpr = max(C.rest_n, 8)
-    main = warpgroup_mma_init(gl.zeros((ROWS, C.main_n), gl.float32, mma_layout(C.main_n, C.itemsize)))
-    return main, warpgroup_mma_init(gl.zeros((ROWS, REST), gl.float32, mma_layout(REST, C.itemsize)))
+def _add_parts(totals: gl.tuple, C: gl.constexpr) -> gl.tuple:
+    """Each part gets its share of the band's rows from all parts, and adds them up. This uses up the ring."""
+    PITCH: gl.constexpr = 4 * C.tile_n + 32  # the extra bytes spread a column over the banks
+    OF_WARP: gl.constexpr = 16 * PITCH
+    SENT: gl.constexpr = mma_layout(C.chunk)
+    KEPT: gl.constexpr = result_layout(C.chunk, C.parts)
+    gl.static_assert(2 * C.tile_m * PITCH <= C.stages * C.slabs * C.slab_bytes)
+    outgoing, arrived = _stage(0, C) + band(C) * 8 * OF_WARP, _own(band(C), C)
+    incoming = outgoing + 4 * OF_WARP
+    ptx.expect(arrived, OF_WARP)
+    ptx.cluster_sync()
+    places = outgoing + PITCH * gl.arange(0, 64, gl.SliceLayout(1, SENT))[:, None]
+    places += 4 * gl.arange(0, C.chunk, gl.SliceLayout(0, SENT))[None, :]
+    for chunk in gl.static_range(len(totals)):
+        ptx.write(totals[chunk], places + 4 * chunk * C.chunk)
+    row = 16 * ptx.warp()
+    owner = row // C.own_rows
+    target = incoming + (_seat(C)[1] * C.own_rows + row % C.own_rows) * PITCH
+    ptx.send(outgoing + row * PITCH, ptx.in_block(target, owner), ptx.in_block(arrived, owner), OF_WARP)
+
+    kept = incoming + PITCH * gl.arange(0, C.own_rows, gl.SliceLayout(1, KEPT))[:, None]
+    kept += 4 * gl.arange(0, C.chunk, gl.SliceLayout(0, KEPT))[None, :]
+    ptx.wait(arrived, 0)
+    ptx.cluster_arrive()  # for `leave`
+    sums = ()
+    for chunk in gl.static_range(len(totals)):
+        total = ptx.read(kept + 4 * chunk * C.chunk)
+        for part in gl.static_range(1, C.parts):
+            total += ptx.read(kept + (part * C.own_rows * PITCH + 4 * chunk * C.chunk))
+        sums += (total,)
+    return sums
 
 
 @gluon.jit
-def collect(totals: gl.tuple, ring: gl.tuple, base: gl.tensor, C: gl.constexpr) -> tuple:
-    """Waits for a tile's products, and frees its last stage."""
-    if C.rest_n > 0:
-        main, rest = warpgroup_mma_wait(0, deps=totals)
-    else:
-        main = warpgroup_mma_wait(0, deps=(totals[0],))
-        rest = main
-    mbarrier.arrive(_empty(ring[3], base + (C.steps - 1), C))
-    return main, rest
+def leave(C: gl.constexpr) -> None:
+    """After a tile. A block must not end while another still copies its partial sums."""
+    if C.parts > 1:
+        ptx.cluster_wait()
+
+
+@gluon.jit
+def collect(totals: gl.tuple, done: gl.tensor, C: gl.constexpr) -> gl.tuple:
+    """Waits for a tile's products, frees its last stage, and gives the chunks in FP32."""
+    if C.takers > 1:
+        ptx.arrive(_own((turn(C) + 1) % C.takers, C), ptx.lane() == 0, "cta")
+    totals = ptx.finish_products(totals)
+    _release(_count(done, C.steps - 1, C), True, C)
+    floats = ()
+    for chunk in gl.static_range(len(totals)):
+        floats += (totals[chunk].to(gl.float32),)
+    if C.parts > 1:
+        floats = _add_parts(floats, C)
+    return floats

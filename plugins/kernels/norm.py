@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from pipeline.plugins.kernels.eight_bits import as_stored
 from pipeline.plugins.kernels.hardware import await_inputs
 from pipeline.plugins.kernels.packing import live_rows
 
@@ -30,6 +31,7 @@ def skip_layer_norm(
     beta: tl.tensor,
     layout: tl.tensor,
     y: tl.tensor,
+    y_scale: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
     EPSILON: tl.constexpr,
@@ -44,7 +46,8 @@ def skip_layer_norm(
     total = tl.load(x + at, inside, 0).to(tl.float32)
     if skip is not None:
         total += tl.load(skip + at, inside, 0).to(tl.float32)
-    tl.store(y + at, layer_norm(total, gamma, beta, column, WIDTH, EPSILON), inside)
+    normal = layer_norm(total, gamma, beta, column, WIDTH, EPSILON)
+    tl.store(y + at, as_stored(normal, y_scale, column, WIDTH, y.dtype.element_ty), inside)
 
 
 @triton.jit

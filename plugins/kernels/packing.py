@@ -8,6 +8,7 @@ The layout is int32 [batch, HEADER + 2 * sequence]. Each of its rows holds:
     TOTAL                 the tokens of all sequences (in row 0 only)
     GROUPS                the number of groups (in row 0 only)
     GROUP_SEQUENCE, GROUP_ROW   in row g: the first sequence of group g, and its first packed row
+    FAULTY                whether the sequence's mask holds anything but ones and zeros
     slots[sequence]       each position's place within the packed sequence, or -1
     positions[sequence]   the reverse
 
@@ -30,6 +31,7 @@ TOTAL = tl.constexpr(3)
 GROUPS = tl.constexpr(4)
 GROUP_SEQUENCE = tl.constexpr(5)
 GROUP_ROW = tl.constexpr(6)
+FAULTY = tl.constexpr(7)
 HEADER = tl.constexpr(8)
 
 GROUP_TOKENS = tl.constexpr(128)
@@ -73,7 +75,7 @@ def group_count(layout: tl.tensor, extent: tl.tuple) -> tl.tensor:
 @triton.jit
 def group_of(layout: tl.tensor, group: tl.tensor, extent: tl.tuple) -> tuple:
     """A group's first sequence and first row. `extent` is the rows, batch and sequence length."""
-    record = record_of(layout, group, extent[2])
+    record = record_of(layout, tl.minimum(group, extent[1] - 1), extent[2])
     return clamp(tl.load(record + GROUP_SEQUENCE), extent[1] - 1), clamp(tl.load(record + GROUP_ROW), extent[0])
 
 
@@ -101,8 +103,9 @@ def measure(
     b = tl.program_id(0)
     record = record_of(layout, b, sequence)
     position = tl.arange(0, BLOCK)
-    real = (tl.load(mask + b * sequence + position, position < sequence, 0) != 0).to(tl.int32)
-    keys = tl.sum(real)
+    given = tl.load(mask + b * sequence + position, position < sequence, 0)
+    real = (given != 0).to(tl.int32)
+    keys, faulty = tl.sum(real), tl.max(tl.where(given != 1, real, 0))
     slot = tl.where(real != 0, tl.cumsum(real, 0) - 1, -1)
     if KEEP_FIRST:
         slot = tl.where((position == 0) & (real == 0), keys, slot)
@@ -110,7 +113,7 @@ def measure(
     tl.store(record + HEADER + position, slot, position < sequence)
     tl.store(record + HEADER + sequence + slot, position, slot >= 0)
     field = tl.arange(0, HEADER)
-    counts = tl.where((field == LENGTH) | (field == TOTAL), length, 0)
+    counts = tl.where((field == LENGTH) | (field == TOTAL), length, tl.where(field == FAULTY, faulty, 0))
     tl.store(record + field, tl.where(field == GROUPS, 1, tl.where(field == KEYS, keys, counts)))
 
 
@@ -122,15 +125,26 @@ def _count_before(counts: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _group_openers(layout: tl.tensor, first: tl.tensor, batch: tl.tensor, sequence: tl.tensor) -> tl.tensor:
-    """For each run that starts at `first`, a bit for every sequence that does not fit the group before it."""
-    bits, filled = tl.full(first.shape, 1, tl.int64), tl.zeros_like(first)
-    for member in tl.static_range(GROUP_SEQUENCES):  # unrolled and free of stores, so that the loads overlap
-        length = tl.load(record_of(layout, first + member, sequence) + LENGTH, first + member < batch, 0)
-        opens = filled + length > GROUP_TOKENS
-        bits |= opens.to(tl.int64) << member
-        filled = tl.where(opens, 0, filled) + length
-    return bits
+def _at(table: tl.tensor, member: tl.tensor, beyond: tl.tensor) -> tl.tensor:
+    """Looks up each run's members in its row."""
+    return tl.where(member < GROUP_SEQUENCES, tl.gather(table, tl.minimum(member, GROUP_SEQUENCES - 1), 1), beyond)
+
+
+@triton.jit
+def _group_openers(start: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """For each run, the member that opens its first group, its second, and so on. Each group takes all that fit."""
+    BITS: tl.constexpr = 6
+    tl.static_assert(1 << BITS == GROUP_SEQUENCES)
+    number = tl.broadcast_to(tl.arange(0, GROUP_SEQUENCES)[None, :], start.shape)
+    last = number  # of the group that each member would open, by bisection
+    for bit in range(BITS):
+        further = last + (GROUP_SEQUENCES // 2 >> bit)
+        last = tl.where(_at(end, further, start + GROUP_TOKENS + 1) <= start + GROUP_TOKENS, further, last)
+    opener, ahead = tl.zeros_like(number), last + 1  # by 2^bit groups
+    for bit in range(BITS):
+        opener = tl.where((number >> bit & 1) != 0, _at(ahead, opener, GROUP_SEQUENCES), opener)
+        ahead = _at(ahead, ahead, GROUP_SEQUENCES)
+    return opener
 
 
 @triton.jit
@@ -154,12 +168,12 @@ def stack(
         tl.store(record + START, start, b < batch)
         total += tl.sum(length)
         if GROUPED:
-            opens = (_group_openers(layout, runs, batch, sequence)[:, None] >> member & 1).to(tl.int32)
-            opens = tl.where(b < batch, opens, 0)
-            entry = record_of(layout, groups + _count_before(opens), sequence)
-            tl.store(entry + GROUP_SEQUENCE, b, opens != 0)
-            tl.store(entry + GROUP_ROW, start, opens != 0)
-            groups += tl.sum(opens)
+            opener = _group_openers(start, start + length)
+            opens = (opener < GROUP_SEQUENCES) & (runs[:, None] + opener < batch)
+            entry = record_of(layout, groups + _count_before(opens.to(tl.int32)), sequence)
+            tl.store(entry + GROUP_SEQUENCE, runs[:, None] + opener, opens)
+            tl.store(entry + GROUP_ROW, _at(start, opener, 0), opens)
+            groups += tl.sum(opens.to(tl.int32))
     tl.store(layout + TOTAL, total)
     tl.store(layout + GROUPS, groups)
 

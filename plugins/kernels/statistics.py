@@ -7,7 +7,8 @@ row, and of its squares. A row's slots add up to its totals.
 import triton
 import triton.language as tl
 
-from pipeline.plugins.kernels.hardware import as_stored, await_own_kernel
+from pipeline.plugins.kernels.eight_bits import as_stored
+from pipeline.plugins.kernels.hardware import await_own_kernel
 from pipeline.plugins.kernels.packing import live_rows
 
 
@@ -54,7 +55,7 @@ def add_skip(
     total += product
     tl.store(y + at, total, inside)
     if copy is not None:
-        tl.store(copy + at, as_stored(total, y_scale, copy.dtype.element_ty), inside)
+        tl.store(copy + at, as_stored(total, y_scale, column, WIDTH, copy.dtype.element_ty), inside)
     slot = tl.arange(0, 2 * SLOTS)[None, :]
     sums, squares = tl.sum(total, 1, keep_dims=True), tl.sum(total * total, 1, keep_dims=True)
     tl.store(

@@ -6,7 +6,7 @@ from dataclasses import replace
 import onnx_graphsurgeon as gs
 
 from pipeline.plugins import ops
-from pipeline.plugins.dtypes import FLOAT8, dtype_of
+from pipeline.plugins.dtypes import dtype_of
 from pipeline.plugins.launches import attention, gemm, tiles, tokens
 from pipeline.plugins.launches.call import Call
 from pipeline.plugins.launches.parts import parts_of
@@ -72,9 +72,9 @@ def plan_of(
         buffers[role] = Buffer(Place.INPUT, index, dtype_of(tensor), shape)
     parts = {role: parts_of(tensors[role], buffer) for role, buffer in buffers.items()}
     given = {role: part.values for role, part in parts.items() if role != "y"}
-    if "x_scale" in given:
+    if (narrow := ops.eight_bits_of(node, "x")) is not None:
         (n, words), x = given["kernel"].shape, parts["x"]
-        given |= {"x": x.copy or x.values, "kernel": replace(given["kernel"], dtype=FLOAT8, shape=(n, words * 4))}
+        given |= {"x": x.copy or x.values, "kernel": replace(given["kernel"], dtype=narrow, shape=(n, words * 4))}
     statistics = {role: part.statistics for role, part in parts.items() if part.statistics}
     y = parts.pop("y")
     max_rows = max_batch * (max_sequence if len(output_shape) > 2 else 1)

@@ -2,16 +2,17 @@
 
 from dataclasses import replace
 
-from pipeline.plugins.dtypes import FLOAT8, FLOAT16
+from pipeline.plugins.dtypes import FLOAT16
 from pipeline.plugins.launches import gemm
 from pipeline.plugins.launches.call import Call, only
-from pipeline.plugins.launches.hopper_gemm import ring_arguments, ring_config
-from pipeline.plugins.launches.tiles import Tile, slots_for
+from pipeline.plugins.launches.hopper_gemm import ring_launch
+from pipeline.plugins.launches.tiles import SLOTS, Tile
 from pipeline.plugins.launches.tokens import FEWEST_GROUPED_ROWS, GROUP_TOKENS, may_group
 from pipeline.plugins.ops import MAX_SEQUENCE
 from pipeline.plugins.plan import PROCESSORS, Buffer, Expr, Launch, Tiles, next_power_of_two, scratch
 
 _QUERIES = 64
+_MERGED_COLUMNS, _FEWEST_MERGED_TILES = 192, 90
 
 
 def _clipping(buffer: Buffer, reach: int, *block: int) -> Tiles:
@@ -87,43 +88,43 @@ def attention(call: Call, follows_own_kernel: bool = False) -> list[Launch]:
     return [_portable(call, size)]
 
 
-def _in_one_kernel(call: Call) -> Launch | None:
-    """For many short sequences with small heads. With heads of 64, the two kernels are as fast, or faster."""
-    x, size, tile = call.inputs["x"], _head_size(call), Tile(GROUP_TOKENS, 192, 64, 3, hopper=True)
-    fits = _suits_hopper(call) and size <= 32 and call.y.width % 64 == 0 and x.width % 8 == 0
-    if (
-        not fits
-        or FLOAT8 in (x.dtype, call.y.dtype)
-        or "layout" not in call.inputs
-        or call.max_rows <= FEWEST_GROUPED_ROWS
-    ):
-        return None
+def _in_one_kernel(call: Call, slots: int) -> Launch:
+    x, size = call.inputs["x"], _head_size(call)
+    tile = Tile(GROUP_TOKENS, _MERGED_COLUMNS, 128 // x.dtype.itemsize, 3, hopper=True, above=2, takers=2)
     batch, sequence = map(Expr.of, x.shape[:2])
     config = {
-        **ring_config(call, tile, 1, backwards=True, grouped=True),
-        "size": size,
+        "backwards": True,
+        "grouped": True,
+        "chunk": size,
+        "heads": tile.n // (3 * size),
         "scale": call.attributes["scale"],
         "reach": MAX_SEQUENCE,
-        "normalizes_x": "x" in call.statistics,
-        "slots": slots_for(FEWEST_GROUPED_ROWS),
+        "slots": slots,
         "epsilon": call.attributes["epsilon"],
     }
     arguments = {
-        **ring_arguments(call, tile, 1),
+        "y_scale": call.scale_for(call.y),
         "known": call.statistics.get("x"),
         "y": _clipping(call.y, MAX_SEQUENCE, GROUP_TOKENS, size),
         "batch": batch,
         "sequence": sequence,
-        "C": config,
     }
-    return Launch("hopper_qkv_attention.attend", PROCESSORS, arguments, when=may_group(batch, sequence))
+    blocks = batch.ceil_div(tile.above) * (tile.above * 3 * call.y.width // tile.n)
+    return ring_launch("hopper_qkv_attention.attend", call, tile, blocks, arguments, config)
 
 
 def fc_attention(call: Call) -> list[Launch]:
+    """In one kernel where short sequences give enough tiles to keep the GPU busy."""
     x = call.inputs["x"]
-    qkv, merged = (
-        scratch(FLOAT16 if x.dtype == FLOAT8 else x.dtype, *x.shape[:2], 3 * call.y.width),
-        _in_one_kernel(call),
-    )
+    qkv = scratch(FLOAT16 if x.dtype.itemsize == 1 else x.dtype, *x.shape[:2], 3 * call.y.width)
     apart = [*gemm.fc(call.changed(y=qkv)), *attention(call.changed(qkv=qkv), follows_own_kernel=True)]
-    return [merged, *only(~merged.when, apart)] if merged else apart
+    across, rest = divmod(qkv.width, _MERGED_COLUMNS)
+    if rest or not _suits_hopper(call) or x.width * x.dtype.itemsize % 16 or "layout" not in call.inputs:
+        return apart
+    least = max(_FEWEST_MERGED_TILES * GROUP_TOKENS // across, FEWEST_GROUPED_ROWS)
+    merged = may_group(*map(Expr.of, x.shape[:2])) & (x.rows > least)
+    launches = only(~merged, apart)
+    for (after, most), slots in SLOTS.items():
+        if max(after, least) < min(most, call.max_rows):
+            launches += only(merged & (x.rows > after) & (x.rows <= most), [_in_one_kernel(call, slots)])
+    return launches

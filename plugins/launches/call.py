@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pipeline.plugins.dtypes import FLOAT8
 from pipeline.plugins.launches.tiles import Choose
 from pipeline.plugins.plan import Buffer, Expr, Launch
 from pipeline.plugins.target import Target
@@ -14,7 +13,7 @@ from pipeline.plugins.target import Target
 class Call:
     inputs: Mapping[str, Buffer]  # by role
     y: Buffer
-    copy: Buffer | None  # of y, in FP8
+    copy: Buffer | None  # of y, in 8 bits
     attributes: Mapping[str, Any]
     target: Target
     max_rows: int  # in any profile: variants for larger shapes are left out
@@ -28,8 +27,8 @@ class Call:
         return {role: self.inputs.get(role) for role in roles}
 
     def scale_for(self, y: Buffer | None) -> Buffer | None:
-        """What a kernel multiplies by before it writes this buffer."""
-        return self.inputs["y_scale"] if y is not None and y.dtype == FLOAT8 else None
+        """The `y_scale` of a kernel that writes this buffer: see kernels/eight_bits.py."""
+        return self.inputs.get("y_grid") or self.inputs["y_scale"] if y and y.dtype.itemsize == 1 else None
 
     def changed(self, y: Buffer | None = None, **inputs: Buffer) -> "Call":
         return replace(self, inputs={**self.inputs, **inputs}, y=y or self.y)

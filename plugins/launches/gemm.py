@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pipeline.plugins.dtypes import FLOAT32
+from pipeline.plugins.dtypes import FLOAT32, INT8
 from pipeline.plugins.launches import hopper_gemm, tokens
 from pipeline.plugins.launches.call import Call, only
 from pipeline.plugins.launches.tiles import Problem, Tile, slots_for
@@ -16,9 +16,8 @@ def problem_of(call: Call) -> Problem:
     x, activation = call.inputs["x"], call.attributes.get("activation", "none")
     storable = call.y.dtype != FLOAT32 and call.y.width * call.y.dtype.itemsize % 16 == 0
     written = call.y.dtype.itemsize + bool(call.copy)
-    return Problem(
-        call.y.width, x.width, x.dtype.itemsize, activation, "skip" in call.inputs, storable, call.target, written
-    )
+    sizes, in_int8 = (call.y.width, x.width, x.dtype.itemsize), (call.copy or call.y).dtype == INT8
+    return Problem(*sizes, activation, "skip" in call.inputs, storable, call.target, written, in_int8)
 
 
 def _variants(call: Call) -> dict[tuple[Tile, int], tuple[Expr, int]]:
@@ -51,6 +50,7 @@ def _portable(call: Call, problem: Problem, tile: Tile, slots: int, y: Buffer) -
         "K": problem.k,
         "ACTIVATION": problem.activation,
         "EXACT": x.dtype == FLOAT32,
+        "INTEGERS": x.dtype == INT8,
         "SLOTS": slots if known else 0,
         "EPSILON": call.attributes["epsilon"] if known else 0,
         "TILE_M": tile.m,
@@ -80,9 +80,8 @@ def fc_skip(call: Call) -> list[Launch]:
             launches += only(when, [_launch(call, tile, slots, call.y)])
             continue
         served = rows.min(most) if most < call.max_rows else rows
-        product = (
-            scratch(FLOAT32, tile.parts, served, width) if tile.parts > 1 else scratch(call.y.dtype, served, width)
-        )
-        adding = tokens.add_skip(replace(call, max_rows=most), product, tile.parts, slots)
+        parts = 1 if tile.hopper else tile.parts  # there, a cluster adds them up
+        product = scratch(FLOAT32, parts, served, width) if parts > 1 else scratch(call.y.dtype, served, width)
+        adding = tokens.add_skip(replace(call, max_rows=most), product, parts, slots)
         launches += only(when, [_launch(call, tile, slots, product), *adding])
     return launches

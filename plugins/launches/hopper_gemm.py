@@ -2,44 +2,74 @@
 
 from typing import Any
 
+from pipeline.plugins.dtypes import SPELLINGS
 from pipeline.plugins.launches.call import Call
 from pipeline.plugins.launches.tiles import BAND, Problem, Tile
-from pipeline.plugins.plan import PROCESSORS, Buffer, Launch, Tiles
+from pipeline.plugins.plan import PROCESSORS, Buffer, Expr, Launch, Tiles, next_power_of_two
+
+_BARRIER_BYTES, _ROW_BYTES = 256, 128
+# By the number of warpgroups: a thread's registers at launch, then while it multiplies, and while it feeds.
+# Two leave half of them, so that the small kernels before and after can share the multiprocessor.
+_REGISTERS = {2: (128, 216, 40), 3: (168, 240, 24), 4: (128, 160, 32)}
 
 
-def ring_config(call: Call, tile: Tile, bands: int, backwards: bool = False, grouped: bool = False) -> dict[str, Any]:
-    """What kernels/hopper_ring.py reads."""
-    n, k = call.inputs["kernel"].shape[0], call.inputs["x"].width
+def ring_launch(
+    kernel: str, call: Call, tile: Tile, blocks: Expr, arguments: dict[str, Any], config: dict[str, Any]
+) -> Launch:
+    """Of a kernel around kernels/hopper_ring.py. `blocks` is how many would have a tile, were there room for all."""
+    x, weights, entry = call.inputs["x"], call.inputs["kernel"], kernel.split(".")[1]
+    n, k, itemsize = weights.shape[0], x.width, x.dtype.itemsize
     assert isinstance(n, int)
-    return {
+    warpgroups = tile.bands * tile.takers + 1
+    at_launch, registers, feeder_registers = _REGISTERS[warpgroups]
+    upcoming = call.inputs.get("upcoming") if tile.parts == 1 else None  # there, prefetching delays the end
+    ring = {
         "n": n,
         "k": k,
+        "kind": SPELLINGS[x.dtype].triton,
+        "itemsize": itemsize,
         "tile_m": tile.m,
         "tile_n": tile.n,
-        "main_n": tile.main_n,
-        "rest_n": tile.rest_n,
-        "tile_k": tile.k,
+        "columns": next_power_of_two(tile.n),
         "across": -(-n // tile.n),  # tiles side by side
+        "above": tile.above,
         "parts": tile.parts,
-        "steps": -(-k // (tile.k * tile.parts)),  # of tile_k in each part
+        "cluster": tile.cluster,
+        "steps": -(-k // (tile.k * tile.parts)),  # in each part, a stage each
         "stages": tile.stages,
-        "itemsize": call.inputs["x"].dtype.itemsize,
-        "bands": bands,  # of a tile's rows, each read by one warpgroup
-        "backwards": backwards,
-        "grouped": grouped,  # whether a tile's rows are a group of sequences
+        "slabs": tile.k * itemsize // _ROW_BYTES,
+        "slab_bytes": (tile.m + tile.n) * _ROW_BYTES,
+        "x": f"{entry}_param_0",
+        "weights": f"{entry}_param_5",  # a descriptor is followed by its two sizes and strides
+        "bands": tile.bands,
+        "takers": tile.takers,
+        "own_rows": tile.own_rows,
+        "registers": registers,
+        "feeder_registers": feeder_registers,
+        "upcoming_bytes": upcoming.end.evaluate(()) if upcoming else 0,
+        "last_use": "skip" in call.inputs and tile.m > BAND,  # of a large x that is no residual
         "early": call.early,
+        "normalizes_x": "x" in call.statistics,
     }
-
-
-def ring_arguments(call: Call, tile: Tile, bands: int) -> dict[str, Any]:
-    x, kernel = call.inputs["x"], call.inputs["kernel"]
-    return {
-        **call.buffers("bias", "layout"),
-        "x": Tiles.of_rows(x, tile.m // bands, tile.k),
-        "kernel": Tiles.of_rows(kernel, tile.main_n, tile.k),
-        "kernel_rest": Tiles.of_rows(kernel, tile.rest_n, tile.k) if tile.rest_n else None,
+    operands = {
+        **call.buffers("bias", "kernel_scale", "layout"),
+        "x": Tiles.of_rows(x, tile.m, _ROW_BYTES // itemsize),
+        "kernel": Tiles.of_rows(weights, tile.n // tile.above, _ROW_BYTES // itemsize),
+        "upcoming": upcoming,
         "rows": x.rows,
     }
+    # Adding up the parts uses up the ring, so such a block has only one tile.
+    grid = blocks if tile.parts > 1 else blocks.min(PROCESSORS // tile.cluster * tile.cluster)
+    tail = tile.stages * (tile.m + tile.n) * tile.k * itemsize + _BARRIER_BYTES
+    return Launch(
+        kernel,
+        grid,
+        operands | arguments | {"C": ring | config},
+        registers=at_launch,
+        warpgroups=warpgroups,
+        cluster=tile.cluster,
+        tail=tail,
+    )
 
 
 def launch(call: Call, problem: Problem, tile: Tile, slots: int, y: Buffer) -> Launch:
@@ -49,31 +79,27 @@ def launch(call: Call, problem: Problem, tile: Tile, slots: int, y: Buffer) -> L
     normalizes = "x" if "x" in call.statistics else "skip" if adds_skip and "skip" in call.statistics else None
     config = {
         # Each kernel of a layer starts on the rows that the one before it wrote last, which are still in L2.
-        **ring_config(call, tile, tile.groups, backwards=problem.activation != "none"),
-        "groups": tile.groups,
+        "backwards": problem.activation != "none",
+        "grouped": False,  # whether a tile's rows are a group of sequences
         "chunk": tile.chunk,  # columns that the epilogue finishes at a time
         "staged": tile.staged(problem),
         "activation": problem.activation,
         "adds_skip": adds_skip,
         "copies": bool(copy),
-        "scales_y": bool(call.scale_for(copy or y)),
-        "normalizes_x": normalizes == "x",
+        "writes": SPELLINGS[(copy or y).dtype].triton,
         "normalizes_skip": normalizes == "skip",
         "slots": slots if normalizes or adds_skip else 8,
         "epsilon": call.attributes["epsilon"] if normalizes else 0,
     }
+    block = tile.own_rows, tile.chunk
     arguments = {
-        **ring_arguments(call, tile, tile.groups),
-        **call.buffers("kernel_scale"),
         "y_scale": call.scale_for(copy or y),
-        "copy": Tiles.of_rows(copy, BAND, tile.chunk) if copy else None,
-        "skip": Tiles.of_rows(call.inputs["skip"], BAND, tile.chunk) if adds_skip else None,
+        "copy": Tiles.of_rows(copy, *block) if copy else None,
+        "skip": Tiles.of_rows(call.inputs["skip"], *block) if adds_skip else None,
         "gamma": call.inputs["skip_gamma"] if normalizes == "skip" else None,
         "known": call.statistics[normalizes] if normalizes else None,
         "made": call.statistics["y"] if adds_skip else None,
-        "y": Tiles.of_rows(y, BAND, tile.chunk) if tile.staged(problem) else y,
-        "C": config,
+        "y": Tiles.of_rows(y, *block) if tile.staged(problem) else y,
     }
-    tiles = call.y.rows.ceil_div(tile.m) * (config["across"] * tile.parts)
-    # A lone warpgroup leaves half of the registers, so that the small kernels around it can overlap with it.
-    return Launch("hopper_gemm.gemm", tiles.min(PROCESSORS), arguments, registers=128 if tile.groups == 1 else None)
+    blocks = call.y.rows.ceil_div(tile.m * tile.above) * tile.count(problem, 1)
+    return ring_launch("hopper_gemm.gemm", call, tile, blocks, arguments, config)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import onnx_graphsurgeon as gs
 
 from pipeline.plugins import ops
-from pipeline.plugins.dtypes import FLOAT8, FLOAT32
+from pipeline.plugins.dtypes import FLOAT32
 from pipeline.plugins.launches.tiles import MOST_SLOTS
 from pipeline.plugins.plan import Buffer
 
@@ -17,7 +17,7 @@ class Parts:
     whole: Buffer
     values: Buffer
     statistics: Buffer | None = None  # of a deferred LayerNorm's sum: see kernels/statistics.py
-    copy: Buffer | None = None  # in FP8, of values that are a residual too
+    copy: Buffer | None = None  # in 8 bits, of values that are a residual too
 
 
 def parts_of(tensor: gs.Tensor, plain: Buffer) -> Parts:
@@ -25,15 +25,17 @@ def parts_of(tensor: gs.Tensor, plain: Buffer) -> Parts:
     maker = tensor.inputs[0] if tensor.inputs and ops.is_plugin(tensor.inputs[0]) else None
     if maker is None:
         return Parts(plain, plain)
-    is_sum, in_fp8 = ops.is_plugin(maker, ops.FCSkip), "y_scale" in ops.operands(maker)
-    if not is_sum and not in_fp8:
+    is_sum, narrow = ops.is_plugin(maker, ops.FCSkip), ops.eight_bits_of(maker, "y")
+    if not is_sum and narrow is None:
         return Parts(plain, plain)
     is_residual = is_sum or ops.is_plugin(maker, ops.EmbLayerNorm)
-    parts = [plain if is_residual else replace(plain, dtype=FLOAT8)]
+    parts = [plain if is_residual or narrow is None else replace(plain, dtype=narrow)]
     if is_sum:
         parts.append(replace(plain, dtype=FLOAT32, shape=(plain.rows, 2 * MOST_SLOTS), offset=parts[-1].end))
-    if in_fp8 and is_residual:
-        parts.append(replace(plain, dtype=FLOAT8, offset=parts[-1].end))
+    if narrow is not None and is_residual:
+        parts.append(replace(plain, dtype=narrow, offset=parts[-1].end))
     width = sum(part.width * part.dtype.itemsize for part in parts) // plain.dtype.itemsize
     whole = replace(plain, shape=(*plain.shape[:-1], width))
-    return Parts(whole, parts[0], parts[1] if is_sum else None, parts[-1] if in_fp8 and is_residual else None)
+    return Parts(
+        whole, parts[0], parts[1] if is_sum else None, parts[-1] if narrow is not None and is_residual else None
+    )

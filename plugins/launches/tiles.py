@@ -6,31 +6,36 @@ from dataclasses import dataclass, replace
 
 from pipeline.plugins.plan import next_power_of_two
 from pipeline.plugins.target import Target
+from pipeline.plugins.warpgroups import aligned
 
 # The slots for a row's partial statistics (kernels/statistics.py). Few rows need narrow tiles, and so more slots.
 MOST_SLOTS = 32
+SLOTS = {(0, 128): MOST_SLOTS, (128, 2048): 16, (2048, 2**31 - 2): 8}  # for more rows than the first, up to the second
 BAND = 64  # the rows of one warpgroup
 _PROCESSORS = 132
-_RESERVED_BYTES = 512  # for barriers
+_ROOM_FOR_FOURS = 120  # blocks at once: a cluster cannot span the chip's groups of multiprocessors
+_RESERVED_BYTES = 1024  # for barriers
 
-# Rows, columns, depth of a step in 16-bit elements, and parts of the depth.
-_HOPPER_SHAPES = [
-    (64, 16, 128, 1),
-    (64, 32, 128, 1),
-    (64, 64, 128, 1),
+_FEW_ROWS = 128
+
+# Rows, columns, depth of a step in 16-bit elements, and then Tile's `parts`, `above` and `takers`.
+HOPPER_SHAPES = [
+    *((64, n, 128) for n in (32, 64, 96)),
+    *((64, n, 128, 1, 2) for n in (32, 64, 96)),
+    (64, 32, 128, 2),
+    (64, 64, 128, 2),
     (64, 64, 128, 4),
-    (64, 128, 64, 1),
-    (64, 128, 64, 3),
-    (128, 64, 64, 1),
-    (128, 128, 64, 1),
-    (128, 192, 64, 1),
-    (128, 256, 64, 1),
-    (192, 128, 64, 1),
+    (64, 128, 64),
+    *((64, n, 64, 1, 2) for n in (128, 192)),
+    *((128, n, 64) for n in (96, 128, 160, 192, 224, 256)),
+    *((128, n, 64, 1, 2) for n in (96, 192)),
+    *((128, n, 64, 1, 2, 2) for n in (128, 192)),
+    *((192, n, 64) for n in (160, 192)),
 ]
 
 
 def slots_for(rows: int) -> int:
-    return MOST_SLOTS if rows <= 128 else 16 if rows <= 2048 else 8
+    return next(slots for (_, most), slots in SLOTS.items() if rows <= most)
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -46,7 +51,8 @@ class Problem:
     adds_skip: bool
     suits_tma_store: bool
     target: Target
-    written: int = 2  # bytes for each element of the result, its FP8 copy included
+    written: int = 2  # bytes for each element of the result, its 8-bit copy included
+    writes_int8: bool = False
 
     @property
     def suits_hopper(self) -> bool:
@@ -61,36 +67,38 @@ class Tile:
     stages: int
     parts: int = 1  # of the depth
     hopper: bool = False  # which kernel
+    above: int = 1  # tiles above one another in a cluster, which loads their weights once
+    takers: int = 1  # warpgroups that take whole tiles in turn. With one, several share each tile in bands.
 
     @property
-    def groups(self) -> int:
-        return self.m // BAND
+    def bands(self) -> int:
+        return self.m // BAND if self.takers == 1 else 1
+
+    @property
+    def own_rows(self) -> int:
+        """The rows that one warpgroup finishes."""
+        return self.m // self.bands // self.parts
+
+    @property
+    def cluster(self) -> int:
+        return self.above * self.parts
 
     @property
     def chunk(self) -> int:
-        return min(self.rest_n or self.n, 64)
-
-    @property
-    def main_n(self) -> int:
-        """Triton's blocks are powers of two, so a tile of another width is made of two."""
-        return 1 << self.n.bit_length() - 1
-
-    @property
-    def rest_n(self) -> int:
-        return self.n - self.main_n
+        return min(self.n & -self.n, 64)
 
     def staged(self, problem: Problem) -> int:
         """The chunks of a tile that can wait in shared memory at once. Without any, threads store their own values."""
-        if self.parts > 1 or not problem.suits_tma_store:
+        if not problem.suits_tma_store:
             return 0
         return self.n // self.chunk if problem.adds_skip else min(self.n, 128) // self.chunk
 
     def finishes_alone(self, problem: Problem, slots: int) -> bool:
         """Otherwise a second kernel adds the skip."""
-        return not problem.adds_skip or (self.hopper and self.parts == 1 and problem.n <= slots * self.n)
+        return not problem.adds_skip or (self.hopper and problem.n <= slots * self.n)
 
     def count(self, problem: Problem, rows: int) -> int:
-        return _ceil_div(rows, self.m) * _ceil_div(problem.n, self.n) * self.parts
+        return _ceil_div(rows, self.m * self.above) * _ceil_div(problem.n, self.n) * self.cluster
 
 
 Choose = Callable[[Problem, int], Tile]
@@ -109,40 +117,54 @@ def _portable(problem: Problem, rows: int) -> Tile:
         if tiles * (parts := max(splits, default=1)) >= 90:
             break
     k = 128 if m + n <= 128 else 64
-    room = (problem.target.shared_bytes - 4 * _RESERVED_BYTES - (m * n * 2 if m == 128 else 0)) // (
+    room = (problem.target.shared_bytes - 2 * _RESERVED_BYTES - (m * n * 2 if m == 128 else 0)) // (
         1 if m == 128 else 2
     )
     return Tile(m, n, k * 2 // problem.itemsize, min(max(room // ((m + n) * k * 2), 2), 5), parts)
 
 
-def _with_stages(problem: Problem, m: int, n: int, k: int, parts: int) -> Tile:
-    """As many as fit."""
-    tile = Tile(m, n, k * 2 // problem.itemsize, 0, parts, hopper=True)
-    staging = tile.staged(problem) * tile.chunk * BAND * problem.written
-    vectors = next_power_of_two(n) * 4 * (1 + problem.adds_skip + (problem.itemsize == 1))
-    room = problem.target.shared_bytes - _RESERVED_BYTES - tile.groups * (staging + vectors)
+def hopper_tile(problem: Problem, m: int, n: int, k: int, parts: int = 1, above: int = 1, takers: int = 1) -> Tile:
+    """With as many stages as fit."""
+    tile = Tile(m, n, k * 2 // problem.itemsize, 0, parts, True, above, takers)
+    staging = tile.staged(problem) * tile.chunk * tile.own_rows * problem.written
+    vectors = next_power_of_two(n) * 4 * (1 + problem.adds_skip + (problem.itemsize == 1) + 2 * problem.writes_int8)
+    own = aligned(staging + vectors + 8 * problem.adds_skip)
+    room = problem.target.shared_bytes - _RESERVED_BYTES - tile.bands * takers * own
     return replace(tile, stages=min(room // ((m + n) * k * 2), 8))
 
 
+def _is_sensible(problem: Problem, tile: Tile, rows: int) -> bool:
+    down, blocks = _ceil_div(rows, tile.m), tile.count(problem, rows)
+    if tile.parts > 1:
+        return (
+            problem.adds_skip
+            and problem.k >= tile.k * tile.parts
+            and blocks <= (_PROCESSORS if tile.parts == 2 else _ROOM_FOR_FOURS)
+        )
+    idles = tile.above > 1 and down % 2 and down < 8
+    return tile.stages >= 3 and tile.n <= max(problem.n, 32) and not idles
+
+
 def _microseconds(problem: Problem, tile: Tile, rows: int) -> float:
-    """A model fitted to timings inside BERT encoders of hidden size 384, 768 and 1024 on an H100 SXM."""
-    tiles = tile.count(problem, rows)
-    waves, depth = _ceil_div(tiles, _PROCESSORS), _ceil_div(problem.k, tile.parts * tile.k) * tile.k
-    depth = depth * problem.itemsize // 2  # FP8 moves and multiplies twice as fast
-    megabytes = (tile.m + tile.n) * depth * 2e-6
-    # The tensor cores, one multiprocessor's path to L2, and L2 itself: the slowest sets the pace, softly.
-    limits = (tile.m * tile.n * depth * 0.264e-6, megabytes * 6.14, megabytes * tiles / waves * 0.0916)
-    products = sum(limit**4 for limit in limits) ** 0.25 + 0.125
+    """A model for ranking, fitted to timings inside encoders of hidden size 384, 768 and 1024 on an H100 SXM."""
+    blocks, alone = tile.count(problem, rows), tile.finishes_alone(problem, slots_for(rows))
+    depth = _ceil_div(problem.k, tile.parts * tile.k) * tile.k * problem.itemsize / 2  # 8 bits go twice as fast
+    # Shared memory takes each operand once, and gives the weights once for every 64 rows. Two multiprocessors have
+    # one path to L2. The slower of the two sets the pace, softly.
+    on_path = 2 if tile.cluster > 1 or blocks > _PROCESSORS // 2 else 1
+    limits = (7.04 * (2 * tile.m + tile.n * (1 + tile.m // BAND)), 6.66 * on_path * (tile.m + tile.n / tile.above))
+    products = sum(limit**6 for limit in limits) ** (1 / 6) * depth * 1e-6
 
-    if problem.itemsize == 1 and tile.stages < 4 and waves > 1:  # three short steps do not cover a miss in L2
-        products *= 1.2
-
-    alone = tile.finishes_alone(problem, slots_for(rows))
-    each = 1.35e-4 if problem.adds_skip and alone else 0.43e-4 if problem.activation == "none" else 1.1e-4
-    epilogue = tile.m * tile.n * each * (1.15 if tile.groups == 1 else 1)
-    exposed = {1: 1.0, 2: 0.15, 3: 0.65}[tile.groups] if tile.n <= 128 and not problem.adds_skip else 1.0
-    second_kernel = 0 if alone else 1.04 + rows * problem.n * tile.parts * 3.4e-6
-    return 1.56 + waves * products + epilogue * (1 + (waves - 1) * exposed) + second_kernel
+    each = 1.69e-4 if problem.adds_skip and alone else 1.21e-4 if problem.activation == "none" else 1.57e-4
+    epilogue = tile.m * tile.n / tile.parts * each * (1.24 if tile.bands == 1 else 1)
+    exposed = 1 if tile.takers == 1 else 0.93 if problem.adds_skip else 0.44
+    later_tiles = (_ceil_div(blocks, _PROCESSORS) - 1) * max(products + exposed * epilogue, (products + epilogue) / 2)
+    adding_parts = 0.39 + tile.m * tile.n * 2.34e-4 if tile.parts > 1 else 0
+    second_kernel = 0 if alone else 1.04 + rows * problem.n * 3.4e-6
+    # The kernels before and after start early only on multiprocessors that this one leaves free.
+    # A cluster takes them in pairs. Other blocks spread out, and so spoil a pair each.
+    crowding = 1.5 * min(blocks / _PROCESSORS, 1) + 0.8 * min(blocks * (1 if tile.cluster > 1 else 2) / _PROCESSORS, 1)
+    return products + epilogue + later_tiles + adding_parts + second_kernel + crowding
 
 
 @functools.cache
@@ -150,14 +172,13 @@ def ranked(problem: Problem, rows: int) -> list[Tile]:
     """The candidates, most promising first."""
     if not problem.suits_hopper:
         return [_portable(problem, rows)]
-    tiles = [
-        _with_stages(problem, m, n, k, parts)
-        for m, n, k, parts in _HOPPER_SHAPES
-        if (parts == 1 or (problem.adds_skip and problem.k >= 512 * parts))
-        and (n > 16 or (rows <= BAND and problem.n <= problem.k))
-        and (n <= max(problem.n, 32))
-    ]
-    return sorted((tile for tile in tiles if tile.stages >= 3), key=lambda tile: _microseconds(problem, tile, rows))
+    tiles = [tile for shape in HOPPER_SHAPES if _is_sensible(problem, tile := hopper_tile(problem, *shape), rows)]
+
+    def cost(tile: Tile) -> tuple[bool, float]:
+        """With few rows, each GEMM leaves half of the GPU to the next, which loads its weights meanwhile."""
+        return rows <= _FEW_ROWS and tile.count(problem, rows) > _PROCESSORS // 2, _microseconds(problem, tile, rows)
+
+    return sorted(tiles, key=cost)
 
 
 def fastest(problem: Problem, rows: int) -> Tile:

@@ -6,7 +6,7 @@ from pipeline.plugins.plan import Buffer, Expr, Launch, next_power_of_two
 LAYOUT_HEADER, GROUP_TOKENS = 8, 128  # kernels/packing.py describes the layout
 # Up to this many rows, a kernel's time is its latency, which more warps to a row shorten.
 _FEW_ROWS = 1024
-FEWEST_GROUPED_ROWS = 12288
+FEWEST_GROUPED_ROWS, _LEAST_GROUP_TOKENS = 704, 104
 
 
 def _warps_for(elements: int, per_thread: int) -> int:
@@ -14,8 +14,9 @@ def _warps_for(elements: int, per_thread: int) -> int:
 
 
 def may_group(batch: Expr, sequence: Expr) -> Expr:
-    """Whether Pack works out the groups. With fewer tokens, no kernel would use them."""
-    return (sequence <= GROUP_TOKENS) & (batch * sequence > FEWEST_GROUPED_ROWS)
+    """Whether Pack works out the groups. No kernel would use those of few tokens, or half-empty ones."""
+    filled = Expr.of(GROUP_TOKENS) // sequence.max(1) * sequence
+    return (filled > _LEAST_GROUP_TOKENS - 1) & (batch * sequence > FEWEST_GROUPED_ROWS)
 
 
 def pack(call: Call) -> list[Launch]:
@@ -25,7 +26,7 @@ def pack(call: Call) -> list[Launch]:
     measure = {**common, **call.buffers("mask"), "KEEP_FIRST": call.attributes["keep_first"], "BLOCK": block}
     grouped = may_group(batch, sequence)
     stacks = [
-        Launch("packing.stack", Expr.of(1), {**common, "batch": batch, "RUNS": 8, "GROUPED": wanted}, when=when)
+        Launch("packing.stack", Expr.of(1), {**common, "batch": batch, "RUNS": 4, "GROUPED": wanted}, when=when)
         for wanted, when in ((True, grouped), (False, ~grouped))
     ]
     return [Launch("packing.measure", batch, measure, _warps_for(block, 8)), *only(batch > 1, stacks)]
@@ -84,6 +85,7 @@ def embedding(call: Call) -> list[Launch]:
         "TYPES": entries_of("token_type_embeddings"),
         "WIDTH": call.y.width,
         "COUNT_IDS": call.attributes["positions"] == "ids",
+        "SPREADS_NAN": bool(call.attributes.get("spreads_nan")),
         "OFFSET": call.attributes["position_offset"],
         "EPSILON": call.attributes["epsilon"],
         "TOKENS": tokens,
@@ -106,7 +108,8 @@ def _by_rows(call: Call, kernel: str, arguments: dict[str, object]) -> list[Laun
 
 
 def skip_layer_norm(call: Call) -> list[Launch]:
-    return _by_rows(call, "norm.skip_layer_norm", {**call.buffers("x", "skip", "gamma", "beta")})
+    operands = call.buffers("x", "skip", "gamma", "beta")
+    return _by_rows(call, "norm.skip_layer_norm", {**operands, "y_scale": call.scale_for(call.y)})
 
 
 def add_skip(call: Call, product: Buffer, parts: int, slots: int) -> list[Launch]:

@@ -1,0 +1,239 @@
+"""Instructions of sm_90 that Gluon 3.6 does not offer: clusters, multicast, bulk copies, and products of any width.
+
+They take plain addresses in shared memory, which Gluon's own buffers do not give away. So they work in the launch's
+`tail`: shared memory past all that the compiler has laid out.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+_WGMMA = {
+    "fp16": ("k16.f32.f16.f16", ", 1, 1, 0, 0"),
+    "bf16": ("k16.f32.bf16.bf16", ", 1, 1, 0, 0"),
+    "fp8e4nv": ("k32.f32.e4m3.e4m3", ", 1, 1"),
+    "i8": ("k32.s32.s8.s8", ""),
+}
+_EVICT_FIRST = 0x12F0000000000000  # what `createpolicy` gives for it
+ROW_BYTES = gl.constexpr(128)  # of a matrix in shared memory, which is swizzled at that width
+_ELECTED = gl.constexpr(".reg .pred p; elect.sync _|p, -1;")
+
+
+@gluon.constexpr_function
+def _text(*pieces: object) -> str:
+    return "".join(map(str, pieces))
+
+
+@gluon.constexpr_function
+def _registers(count: int) -> str:
+    return "=r" + ",r" * count
+
+
+@gluon.jit
+def _run(TEXT: gl.constexpr, operands: gl.tuple) -> gl.tensor:
+    """The operands are $1 and onwards, and the result, if any, is $0."""
+    return gl.inline_asm_elementwise(_text("{", TEXT, "}"), _registers(len(operands)), operands, gl.int32, False, 1)
+
+
+@gluon.jit
+def _special(REGISTER: gl.constexpr) -> gl.tensor:
+    return gl.inline_asm_elementwise(_text("mov.u32 $0, ", REGISTER, ";"), "=r", [], gl.int32, True, 1)
+
+
+@gluon.jit
+def tail_end() -> gl.tensor:
+    return _special("%tail_end")
+
+
+@gluon.jit
+def warpgroup() -> gl.tensor:
+    return _special("%warpgroup")
+
+
+@gluon.jit
+def set_registers(CHANGE: gl.constexpr, COUNT: gl.constexpr) -> None:
+    """For each thread of this warpgroup. CHANGE is "inc" or "dec"."""
+    _run(_text("setmaxnreg.", CHANGE, ".sync.aligned.u32 ", COUNT, ";"), ())
+
+
+@gluon.jit
+def lane() -> gl.tensor:
+    return _special("%laneid")
+
+
+@gluon.jit
+def warp() -> gl.tensor:
+    """Within its warpgroup. Through a shuffle, which shows the assembler that all lanes agree."""
+    return _run("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", (_special("%tid.x") >> 5 & 3,))
+
+
+@gluon.jit
+def in_block(address: gl.tensor, rank: gl.tensor) -> gl.tensor:
+    """The same place in another block of the cluster."""
+    return gl.inline_asm_elementwise(
+        "mapa.shared::cluster.u32 $0, $1, $2;", "=r,r,r", [address, rank], gl.int32, True, 1
+    )
+
+
+@gluon.jit
+def block_sync() -> None:
+    """Of all warpgroups. Gluon's barriers hold only one."""
+    _run("bar.sync 15;", ())
+
+
+@gluon.jit
+def cluster_arrive() -> None:
+    _run("barrier.cluster.arrive.relaxed.aligned;", ())
+
+
+@gluon.jit
+def cluster_wait() -> None:
+    """Until every thread of the cluster has arrived or ended."""
+    _run("barrier.cluster.wait.aligned;", ())
+
+
+@gluon.jit
+def cluster_sync() -> None:
+    cluster_arrive()
+    cluster_wait()
+
+
+@gluon.jit
+def init(barrier: gl.tensor, arrivals: gl.tensor, wanted: gl.tensor) -> None:
+    TEXT: gl.constexpr = """.reg .pred p; setp.ne.s32 p, $3, 0; @p mbarrier.init.shared::cta.b64 [$1], $2;
+        fence.mbarrier_init.release.cluster;"""
+    _run(TEXT, (barrier, arrivals, wanted.to(gl.int32)))
+
+
+@gluon.jit
+def wait(barrier: gl.tensor, parity: gl.tensor) -> None:
+    _run(
+        ".reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$1], $2; @!p bra.uni again;",
+        (barrier, parity),
+    )
+
+
+@gluon.jit
+def arrive(barrier: gl.tensor, wanted: gl.tensor, SPACE: gl.constexpr) -> None:
+    """Once for each lane that wants to. The barrier lies in this "cta" or in the "cluster"."""
+    TEXT: gl.constexpr = _text(
+        ".reg .pred p; setp.ne.s32 p, $2, 0; @p mbarrier.arrive.shared::", SPACE, ".b64 _, [$1];"
+    )
+    _run(TEXT, (barrier, wanted.to(gl.int32)))
+
+
+@gluon.jit
+def expect(barrier: gl.tensor, BYTES: gl.constexpr) -> None:
+    """Arrives once for the warp."""
+    _run(_text(_ELECTED, "@p mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], ", BYTES, ";"), (barrier,))
+
+
+@gluon.constexpr_function
+def _load_text(descriptor: str, blocks: int, last_use: bool) -> str:
+    modifiers = ".multicast::cluster" * (blocks > 1) + ".L2::cache_hint" * last_use
+    operands = ", ranks" * (blocks > 1) + f", {_EVICT_FIRST}" * last_use
+    return f"""{_ELECTED.value} .reg .b64 map; .reg .b16 ranks;
+        mov.b64 map, {descriptor}; cvta.param.u64 map, map; mov.b16 ranks, {2**blocks - 1};
+        @p cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes{modifiers}
+            [$1], [map, {{$2, $3}}], [$4]{operands};"""
+
+
+@gluon.jit
+def load(
+    DESCRIPTOR: gl.constexpr,
+    corner: gl.tuple,
+    place: gl.tensor,
+    barrier: gl.tensor,
+    BLOCKS: gl.constexpr,
+    LAST_USE: gl.constexpr,
+) -> None:
+    """One box of a matrix, once for the warp: to this block alone, or to all BLOCKS of its cluster.
+
+    DESCRIPTOR is the name that the kernel's parameter has in PTX. With LAST_USE, L2 gives up these lines first.
+    """
+    _run(_load_text(DESCRIPTOR, BLOCKS, LAST_USE), (place, corner[1], corner[0], barrier))
+
+
+@gluon.jit
+def prefetch(address: gl.tensor, size: gl.tensor) -> None:
+    """To L2, for each lane. Both are multiples of 16 bytes."""
+    TEXT: gl.constexpr = "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
+    gl.inline_asm_elementwise(TEXT, "=r,l,r", [address, size], gl.int32, False, 1)
+
+
+@gluon.jit
+def write(values: gl.tensor, places: gl.tensor) -> None:
+    """Stores FP32 values, two neighbours at a time."""
+    gl.inline_asm_elementwise("st.shared.v2.f32 [$4], {$2, $3};", "=r,=r,f,f,r,r", [values, places], gl.int32, False, 2)
+
+
+@gluon.jit
+def read(places: gl.tensor) -> gl.tensor:
+    """Loads FP32 values, four neighbours at a time."""
+    TEXT: gl.constexpr = "ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];"
+    return gl.inline_asm_elementwise(TEXT, "=f,=f,=f,=f,r,r,r,r", [places], gl.float32, False, 4)
+
+
+@gluon.jit
+def send(source: gl.tensor, target: gl.tensor, barrier: gl.tensor, BYTES: gl.constexpr) -> None:
+    """Copies what this warp wrote to another block. The bytes count towards the barrier there."""
+    TEXT: gl.constexpr = _text(
+        "fence.proxy.async.shared::cta; bar.warp.sync -1;",
+        _ELECTED,
+        "@p cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [$2], [$1], $4, [$3];",
+    )
+    _run(TEXT, (source, target, barrier, gl.to_tensor(BYTES)))
+
+
+@gluon.constexpr_function
+def _product_text(rows: int, chunks: int, each: int, kind: str, slabs: int, slab_bytes: int) -> str:
+    """The operands are `each` registers of every chunk, twice, and then as many copies of each scalar."""
+    a, b, adds = (f"${(2 * chunks + index) * each}" for index in range(3))
+    form, flags = _WGMMA[kind]
+    blocks, row_bytes = rows // 64, ROW_BYTES.value
+    # A matrix descriptor's upper half: the distance between groups of eight rows, and the swizzle.
+    upper = 8 * row_bytes // 16 | 1 << 30
+    text = f"{{ .reg .pred p; .reg .b32 t; .reg .b64 a, b; setp.ne.s32 p, {adds}, 0; wgmma.fence.sync.aligned;"
+    for at in (slab * slab_bytes + column for slab in range(slabs) for column in range(0, row_bytes, 32)):
+        text += f"add.s32 t, {b}, {at // 16}; mov.b64 b, {{t, {upper}}};"
+        for block in range(blocks):
+            own = range(block * each // blocks, (block + 1) * each // blocks)
+            totals = ", ".join(f"${chunk * each + index}" for chunk in range(chunks) for index in own)
+            text += f"""add.s32 t, {a}, {(at + block * 64 * row_bytes) // 16}; mov.b64 a, {{t, {upper}}};
+                wgmma.mma_async.sync.aligned.m64n{2 * chunks * len(own)}{form}
+                    {{{totals}}}, a, b, {1 if at else "p"}{flags};"""
+    return text + "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1; }"
+
+
+@gluon.constexpr_function
+def _in_place(count: int, is_integer: bool, others: int) -> str:
+    return ",".join(["=r" if is_integer else "=f"] * count + list(map(str, range(count))) + ["r"] * others)
+
+
+@gluon.constexpr_function
+def _repeated(dtype: object, count: int) -> tuple:
+    return (dtype,) * count
+
+
+@gluon.jit
+def _update(TEXT: gl.constexpr, totals: gl.tuple, scalars: gl.tuple) -> gl.tuple:
+    TYPE: gl.constexpr = totals[0].dtype
+    EACH: gl.constexpr = totals[0].numel // 128
+    CONSTRAINTS: gl.constexpr = _in_place(len(totals) * EACH, TYPE.is_int(), len(scalars) * EACH)
+    return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, totals + scalars, _repeated(TYPE, len(totals)), False, EACH)
+
+
+@gluon.jit
+def product(totals: gl.tuple, a: gl.tensor, b: gl.tensor, adds: gl.tensor, C: gl.constexpr) -> gl.tuple:
+    """Starts a @ b.T for one stage of the ring, and waits for the product before it.
+
+    `totals` is the accumulator in chunks of columns. Nothing may read them until `finish_products`.
+    """
+    TEXT: gl.constexpr = _product_text(
+        totals[0].shape[0], len(totals), totals[0].numel // 128, C.kind, C.slabs, C.slab_bytes
+    )
+    return _update(TEXT, totals, (a >> 4 & 0x3FFF, b >> 4 & 0x3FFF, adds.to(gl.int32)))
+
+
+@gluon.jit
+def finish_products(totals: gl.tuple) -> gl.tuple:
+    return _update("wgmma.wait_group.sync.aligned 0;", totals, ())

@@ -1,0 +1,124 @@
+"""Calibration, its cache, and the accuracy guard."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from pipeline import BertfuseError
+from pipeline.build import build
+from pipeline.calibration import Guard, measure_ranges
+from pipeline.inspection import inspect
+from pipeline.passes import lowering
+from pipeline.passes.lowering.quantisation import Quantisation
+from pipeline.plugins import ops
+from pipeline.plugins.dtypes import EIGHT_BITS
+from pipeline.settings import Settings
+from pipeline.validate import validate
+from tests import quantised, spellings
+from tests.graphs import Builder, encoder, feeds_for, lowered_for, reference
+
+SENTENCES = Path(__file__).parent.parent / "pipeline/validation/sentences.txt"
+
+
+@pytest.fixture(params=list(EIGHT_BITS))
+def precision(request):
+    return request.param
+
+
+@pytest.fixture
+def build_8(precision):
+    defaults = {"precision": precision, "backend": "direct", "batch_size": (1,), "sequence_length": (40,)}
+    return lambda source, output, **settings: build(source, output, Settings(**defaults | settings))
+
+
+def test_cache_serves_another_profile_and_no_other_model(build_8, precision, bert_onnx, tmp_path, capsys):
+    cache = str(tmp_path / "calibration.json")
+    build_8(bert_onnx, tmp_path / "first", calib=str(SENTENCES), calib_path=cache)
+    assert f"{precision.upper()}: 8 of 8 GEMMs" in capsys.readouterr().err
+    assert "ferry" not in Path(cache).read_text()
+    assert min(verdict.least_cosine for verdict in validate(tmp_path / "first").verdicts) > 0.99
+    build_8(bert_onnx, tmp_path / "second", calib_path=cache, sequence_length=(20,))
+    assert inspect(tmp_path / "second")["architecture"].items() >= {"hidden_size": 64, "intermediate_size": 128}.items()
+    with pytest.raises(BertfuseError, match="more than --accuracy-budget"):
+        build_8(bert_onnx, tmp_path / "third", calib_path=cache, accuracy_budget=1e-7)
+    with pytest.raises(BertfuseError, match="belongs to another model"):
+        build_8(spellings.export(tmp_path / "other.onnx"), tmp_path / "third", calib_path=cache)
+
+    kept, (other,) = json.loads(Path(cache).read_text()), set(EIGHT_BITS) - {precision}
+    with pytest.raises(BertfuseError, match=f"is for --{precision}"):
+        build_8(bert_onnx, tmp_path / "third", calib=str(SENTENCES), calib_path=cache, precision=other)
+    assert json.loads(Path(cache).read_text()) == kept
+    for damage in ([[0, 1], [1, 2]], [[0], [None]], "wide"):
+        Path(cache).write_text(json.dumps(kept | {"ranges": dict.fromkeys(kept["ranges"], damage)}))
+        with pytest.raises(BertfuseError, match="not a bertfuse calibration cache"):
+            build_8(bert_onnx, tmp_path / "third", calib_path=cache)
+
+
+def test_guard_keeps_gemms_in_fp16_until_the_budget_is_met(build_8, bert_onnx, tmp_path, capsys):
+    ids = np.random.default_rng(0).integers(0, 200, (16, 30))
+    np.savez(tmp_path / "inputs.npz", input_ids=ids, attention_mask=ids > 30, token_type_ids=ids % 2)
+    options = {"calib": str(tmp_path / "inputs.npz"), "calib_path": str(tmp_path / "cache.json")}
+    build_8(bert_onnx, tmp_path / "engine", accuracy_budget=1, **options)
+    budget = json.loads((tmp_path / "cache.json").read_text())["loss"] / 2
+    build_8(bert_onnx, tmp_path / "engine", accuracy_budget=budget, **options)
+    result = json.loads((tmp_path / "cache.json").read_text())
+    assert result["loss"] <= budget
+    assert 0 < len(result["in_fp16"]) < 8
+    assert re.search(f"Kept in FP16.*{result['in_fp16'][0]}", capsys.readouterr().err)
+    with pytest.raises(BertfuseError, match="cannot meet --accuracy-budget"):
+        build_8(bert_onnx, tmp_path / "failed", accuracy_budget=1e-12, **options)
+    assert not (tmp_path / "failed").exists()
+
+
+def test_guard_ranks_a_damaged_gemm_first(precision):
+    model, examples = lowering.restructure(encoder(layers=2)).model, [feeds_for(np.ones((1, 20)))]
+    ranges = measure_ranges(model, examples)
+    damaged = list(ranges)[5]
+    ranges[damaged] /= 50
+    assert Guard(model, Quantisation(EIGHT_BITS[precision], ranges), examples).ranking(lambda *_: None)[0] == damaged
+
+
+def test_int8_is_not_swamped_by_an_outlying_channel():
+    """With one step for all channels, the others would round to zero."""
+    b = Builder()
+    x = b.embedding(64)
+    ops.operands(x.inputs[0])["gamma"].values[7] = 300
+    y = b.fc(x, 64)
+    ops.operands(y.inputs[0])["kernel"].values[:, 7] /= 300
+    model, feeds = b.model(y=y), {"input_ids": feeds_for(np.ones((4, 50)))["input_ids"]}
+    found, wanted = (
+        reference(m, feeds)["y"] for m in (lowering.as_reference(lowered_for(model, "int8", feeds)), model)
+    )
+    assert np.linalg.norm(found - wanted) < 0.02 * np.linalg.norm(wanted)
+
+
+def test_trained_ranges_need_no_examples(build_8, precision, bert_onnx, tmp_path, capsys):
+    quantised.by_onnxruntime(bert_onnx, tmp_path / "trained.onnx")
+    build_8(tmp_path / "trained.onnx", tmp_path / "engine")
+    assert (
+        f"{precision.upper()}: 8 of 8 GEMMs, 100% of their work. The ranges are the model's own"
+        in capsys.readouterr().err
+    )
+    assert min(verdict.least_cosine for verdict in validate(tmp_path / "engine").verdicts) > 0.98
+
+
+def test_missing_examples_are_asked_for(build_8, bert_onnx, tmp_path):
+    with pytest.raises(BertfuseError, match="give --calib FILE"):
+        build_8(bert_onnx, tmp_path / "engine")
+
+
+def test_ampere_takes_int8_and_not_fp8(bert_onnx, tmp_path):
+    settings = {
+        "arch": "sm_80",
+        "backend": "direct",
+        "batch_size": (1,),
+        "sequence_length": (40,),
+        "calib": str(SENTENCES),
+    }
+    with pytest.raises(BertfuseError, match=r"sm_89 \(Ada\) or newer"):
+        build(bert_onnx, tmp_path / "engine", Settings(precision="fp8", **settings))
+    build(bert_onnx, tmp_path / "engine", Settings(precision="int8", **settings))
+    assert inspect(tmp_path / "engine")["plugin_nodes"]["FCSkip"] == 4
