@@ -111,6 +111,8 @@ def build_into(folder: Path, fused: Model, reference: Path | None, settings: Set
         raise BertfuseError(f"--{settings.precision} needs plugin layers, and {backend} has none: use --fp16")
     if settings.precision == "fp8" and not target.has_fp8:
         raise BertfuseError(f"FP8 needs sm_89 (Ada) or newer, not {target.name}: use --int8 or --fp16")
+    if (settings.calib or settings.calib_path) and settings.precision not in EIGHT_BITS:
+        say(f"Not calibrating, since the precision is {settings.precision}: add --fp8 or --int8.")
     if settings.embed_plugins and backend != backends.TENSORRT:
         raise BertfuseError(
             f"--embed-plugins puts the library in a plan of the tensorrt backend, but this is {backend}"

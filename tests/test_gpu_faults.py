@@ -173,3 +173,47 @@ def test_closed_sessions_give_their_memory_back(engine):
     kept = []
     before = after(2)
     assert after(20) - before < 16 * MIB
+
+
+@pytest.mark.parametrize("bad", [0.5, -1e4, np.nan])
+def test_float_mask_that_is_not_ones_and_zeros_gives_nan_in_its_row(session, torch, bad):
+    feeds = request_for(ragged(9, 4, 7))
+    wanted, mask = run_on_gpu(torch, session, feeds)["pooled"], feeds["attention_mask"].astype(np.float32)
+    mask[1, 6] = bad
+    found = run_on_gpu(torch, session, feeds | {"attention_mask": mask})["pooled"]
+    assert np.isnan(found[1]).all()
+    np.testing.assert_equal(found[::2], wanted[::2])
+
+
+def test_gpu_tensors_of_changing_lengths_equal_arrays(session, torch):
+    for length in [*range(1, LONGEST + 1, 13), 16, LONGEST - 1, LONGEST]:
+        feeds = request_for(ragged(length, max(length // 3, 1), length)[: length % 3 + 1], length)
+        np.testing.assert_equal(run_on_gpu(torch, session, feeds), session.run(feeds))
+
+
+def test_callers_graph_takes_turns_with_other_calls_and_outlives_the_session(engine, torch):
+    feeds, other, graph = request_for(ragged(70, 3)), request_for(ragged(90, 80), 1), torch.cuda.CUDAGraph()
+    given = {name: torch.from_numpy(array).cuda() for name, array in feeds.items()}
+    with Session(engine) as session:
+        wanted, others = run_on_gpu(torch, session, feeds), session.run(other)
+        with torch.cuda.graph(graph):
+            found = session.run(given)
+        for _ in range(50):
+            graph.replay()
+            np.testing.assert_equal(session.run(other), others)
+            np.testing.assert_equal({name: tensor.cpu().numpy() for name, tensor in found.items()}, wanted)
+    used_memory()
+    found["pooled"].zero_()
+    graph.replay()
+    np.testing.assert_equal(found["pooled"].cpu().numpy(), wanted["pooled"])
+
+
+def test_bad_gpu_id_is_refused_where_the_embedding_runs_on_the_host(model, torch, tmp_path):
+    settings = Settings(backend="direct", batch_size=(2,), sequence_length=(16,), embedding_plugin=False)
+    with engine_folder(tmp_path / "engine") as folder:
+        build_into(folder, model, None, settings)
+    with Session(tmp_path / "engine") as session:
+        feeds = request_for(ragged(5, 3))
+        np.testing.assert_equal(run_on_gpu(torch, session, feeds), session.run(feeds))
+        with pytest.raises(BertfuseError, match="'input_ids' holds -1"):
+            run_on_gpu(torch, session, feeds | {"input_ids": feeds["input_ids"] * 0 - 1})
