@@ -25,9 +25,8 @@ def open_session(model: Model | Path | bytes, optimise: bool = False, threads: i
     options.graph_optimization_level = levels.ORT_ENABLE_BASIC if optimise else levels.ORT_DISABLE_ALL
     options.log_severity_level, options.intra_op_num_threads = _FATAL_ONLY, threads
     options.enable_cpu_mem_arena = threads != 1
-    return InferenceSession(
-        model, options, providers=["CPUExecutionProvider"], enable_fallback=False
-    )  # it prints names raw
+    # The fallback would print the model's names raw.
+    return InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
 
 
 def open_checked(model: Model, optimise: bool = False, name: object = "the graph") -> InferenceSession:

@@ -23,7 +23,6 @@ _DAMAGE = (
     *(ValueError, KeyError, TypeError, RuntimeError, DecodeError),
     *(onnx.checker.ValidationError, onnx.shape_inference.InferenceError, onnx.version_converter.ConvertError),
 )
-_OPSET_WITH_FP8 = 19
 _MODELOPT_FP8 = {"TRT_FP8QuantizeLinear": "QuantizeLinear", "TRT_FP8DequantizeLinear": "DequantizeLinear"}
 
 
@@ -155,7 +154,7 @@ def read_model(path: Path) -> Model:
         if foreign := [(function.domain, function.name) for function in skeleton.functions]:
             skeleton = onnx.inliner.inline_selected_functions(skeleton, foreign)
             structure.check(skeleton, len(weights))
-        opset = _OPSET_WITH_FP8 if _standardise_fp8(skeleton.graph) else ops.OLDEST_OPSET
+        opset = ops.OPSET_WITH_FP8 if _standardise_fp8(skeleton.graph) else ops.OLDEST_OPSET
         standard = [entry.version for entry in skeleton.opset_import if entry.domain in ("", "ai.onnx")]
         foreign_nodes = any(node.domain not in ("", "ai.onnx") for node in skeleton.graph.node)
         if max(standard, default=0) < opset and not foreign_nodes:

@@ -64,10 +64,8 @@ def _plugin_config(fused: Model, settings: Settings) -> lowering.PluginConfig:
         ops.SkipLayerNorm.name: settings.skip_layer_norm_plugin,
         ops.FC.name: settings.gemm_plugin,
     }
-    disabled, folds_norms = (
-        frozenset(op for op, on in enabled.items() if not on),
-        not eight_bits.uses_trained_ranges(fused, settings),
-    )
+    disabled = frozenset(op for op, on in enabled.items() if not on)
+    folds_norms = not eight_bits.uses_trained_ranges(fused, settings)
     return lowering.PluginConfig(disabled, settings.remove_input_padding, folds_norms)
 
 
@@ -86,7 +84,7 @@ def _run_once(folder: Path, fused: Model, export: Path | None, least_cosine: flo
 
     built = Built.at(folder)
     assert built.manifest
-    if validate.why_not_runnable(built) is None:
+    if built.why_not_runnable() is None:
         batch, sequence = built.manifest.profiles[-1]
         feed = odd_feed(built.signature, (batch, sequence), tokenizer.load(fused.metadata))
         name, reference = "fused graph", fused

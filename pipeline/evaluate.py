@@ -10,7 +10,7 @@ import numpy as np
 from scipy.stats import spearmanr
 
 from pipeline.console import progress_bar
-from pipeline.passes.reading import read_model
+from pipeline.passes.cost import read_runnable
 from pipeline.plugins.errors import BertfuseError
 from pipeline.text import squad
 from pipeline.text.batches import Batch, Row, batches_of, count_cut, encode, rows_of
@@ -143,8 +143,7 @@ def evaluate(path: Path, data: Path, reference: Path | None = None, limit: int |
     for example in examples:
         example.require_texts(2 if kind in (Task.SPAN, Task.EMBEDDING) else None, f"a score for {kind.value}")
     task = _TASKS[kind](target, examples, longest)
-    reference = target.find_reference(reference) if reference or target.reference else None
-    original = read_model(reference) if reference else None
+    original = read_runnable(target.find_reference(reference)) if reference or target.reference else None
     if original and (outputs := [tensor.name for tensor in original.graph.outputs]) != list(target.signature.outputs):
         raise BertfuseError(f"the reference is another model: it gives {outputs}, not {list(target.signature.outputs)}")
 

@@ -62,8 +62,10 @@ class Manifest:
         except (ValueError, KeyError, TypeError) as error:
             raise BertfuseError(f"{path} is damaged ({error!r}): build the engine again") from error
 
-    def verify(self, folder: Path) -> None:
-        for name, wanted in self.checksums.items():
+    @staticmethod
+    def load_verified(folder: Path) -> "Manifest":
+        manifest = Manifest.load(folder)
+        for name, wanted in manifest.checksums.items():
             if not (folder / name).is_file():
                 raise BertfuseError(f"{folder / name} is missing: copy the whole engine folder, or build it again")
             if (found := checksum(folder / name)) != wanted:
@@ -71,6 +73,7 @@ class Manifest:
                     f"{folder / name} is damaged: its SHA-256 starts {found[:12]}, the manifest's {wanted[:12]}. "
                     "Copy the engine folder again, or build it again"
                 )
+        return manifest
 
 
 def files_of_engine(folder: Path) -> list[str]:

@@ -30,7 +30,8 @@ def _signature_of(model: Model) -> Signature:
 class Session:
     """One model, ready to run. It may be shared between threads."""
 
-    def __init__(self, path: str | os.PathLike[str], device: int = 0) -> None:
+    def __init__(self, path: str | os.PathLike[str], device: int = 0, *, verified: Manifest | None = None) -> None:
+        """`verified` is the folder's manifest, from a caller that has just checked its checksums."""
         path = Path(path)
         self.manifest: Manifest | None = None
         self._engine: Executor | cpu.InferenceSession | None
@@ -39,8 +40,7 @@ class Session:
             self._engine = cpu.open_checked(model, optimise=True, name=path)
             self.signature = _signature_of(model)
         else:
-            self.manifest = Manifest.load(path)
-            self.manifest.verify(path)
+            self.manifest = verified or Manifest.load_verified(path)
             self.signature = self.manifest.signature
             self._engine = backends.open_engine(path, self.manifest, cuda.device_at(device))
         self._dtypes = {each.name: each.dtype for each in self.signature.inputs}

@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipeline import backends
 from pipeline.backends import direct
 from pipeline.console import say
 from pipeline.passes import trained
+from pipeline.passes.cost import read_runnable
 from pipeline.passes.fusion import without_rounding
 from pipeline.passes.lowering import as_reference
 from pipeline.passes.model import Model
-from pipeline.passes.reading import read_model
 from pipeline.plugins import host, library, ops
 from pipeline.plugins.dtypes import Arrays
 from pipeline.plugins.errors import BertfuseError
@@ -54,16 +53,6 @@ def _summary(verdicts: list[Verdict]) -> Iterator[str]:
         yield f"  {name}: {cosine}largest difference {max(verdict.largest_difference for verdict in own):.2g}"
 
 
-def why_not_runnable(target: Target) -> str | None:
-    if target.manifest is None:
-        return "it is not an engine"
-    if reason := cuda.why_no_gpu():
-        return reason
-    found = cuda.device_at(0).arch
-    other_gpu = target.manifest.backend != backends.RTX and found != target.manifest.arch
-    return f"they are for {target.manifest.arch} and this GPU is {found}" if other_gpu else None
-
-
 def _on_plugins(folder: Path, model: Model, feeds: Arrays) -> Arrays:
     with (device := cuda.device_at(0)):
         stages = direct.stages_of(model, host.Library(folder / library.NAME), device, {})
@@ -82,12 +71,12 @@ def _require_same_interface(signature: Signature, reference: Model) -> None:
 
 def _run(target: Target, references: list[tuple[Model, Comparison]]) -> tuple[str, str | None, Model, layers.Run]:
     """Fills the comparisons. Returns what ran, what did not, and a model with a way to run it for its inner tensors."""
-    obstacle, model = why_not_runnable(target), target.model
+    obstacle, model = target.why_not_runnable(), target.model
     has_kernels = (target.path / library.NAME).exists()
     rows_stand_alone = not obstacle and all(map(ops.is_plugin, model.graph.nodes)) and not target.signature.fixed(0)
     runners = [(ModelRunner(reference, rows_stand_alone), comparison) for reference, comparison in references]
     if obstacle is None:
-        with Session(target.path) as session:
+        with Session(target.path, verified=target.manifest) as session:
             compare(SessionRunner(session.run, target.signature), *runners)
         tapped = functools.partial(_on_plugins, target.path) if has_kernels else layers.on_cpu
         return f"the engine ({cuda.device_at(0).name})", None, model, tapped
@@ -124,7 +113,7 @@ def _examine(
     target: Target, reference: Model, feeds: list[Feed] | None, least_cosine: float | None, wants_layers: bool = False
 ) -> Report:
     _require_same_interface(target.signature, reference)
-    comparison = target.comparison(feeds or target.feeds(on_gpu=why_not_runnable(target) is None))
+    comparison = target.comparison(feeds or target.feeds(on_gpu=target.why_not_runnable() is None))
     # Rounding that `fuse` dropped must not hide a mistake, so the usual limit holds against the export without it.
     rounded = Comparison(comparison.feeds, min(least_cosine or 1, EIGHT_BIT_COSINE), comparison.unpadded, by_row=True)
     references = [(reference, comparison)]
@@ -166,11 +155,11 @@ def validate(
         raise BertfuseError(f"--report takes a file that ends in .html, not {page}")
     target = Target.at(path)
     reference = target.find_reference(reference)
-    report = _examine(target, read_model(reference), None, least_cosine, wants_layers=page is not None)
+    report = _examine(target, read_runnable(reference), None, least_cosine, wants_layers=page is not None)
     if page:
         from pipeline.validation.page import write_page
 
-        write_page(page, target, report, timed=why_not_runnable(target) is None)
+        write_page(page, target, report, timed=target.why_not_runnable() is None)
         say(f"Wrote {page}.")
     say("\n".join([*_passed(report).lines(), f"Passed against {reference}."]))
     return report

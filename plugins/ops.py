@@ -14,7 +14,7 @@ from pipeline.plugins import bodies
 from pipeline.plugins.dtypes import FLOAT8, INT8
 
 DOMAIN = "bertfuse"
-OLDEST_OPSET = 18
+OLDEST_OPSET, OPSET_WITH_FP8 = 18, 19
 # Bump this when the layout of a saved plan changes (encoding.py, csrc/plan.cpp).
 PLUGIN_VERSION = "1"
 

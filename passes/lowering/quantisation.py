@@ -16,7 +16,6 @@ from pipeline.plugins import ops
 from pipeline.plugins.dtypes import FLOAT8, FLOAT32, INT8, INT32
 
 _GEMMS = (ops.FC, ops.NormFC, ops.FCSkip, ops.FCQKVToContext)
-_OPSET_WITH_FP8 = 19
 _LARGEST = {FLOAT8: 448, INT8: 127}
 _HEADROOM = 2  # for values beyond the calibration's. In a float format it costs no precision.
 _SMOOTHING = 0.7  # how much of the spread between an input's channels moves into the weights
@@ -105,7 +104,7 @@ def quantise(graph: gs.Graph, chosen: Quantisation) -> None:
             if "y_scale" not in ops.operands(maker):
                 change(maker, y_scale=gs.Constant(f"{node.name}_x_scale", _fp8_scale(extent, chosen.trained)))
             _to_fp8(node, ops.operands(maker)["y_scale"], fold)
-            graph.opset = max(graph.opset, _OPSET_WITH_FP8)
+            graph.opset = max(graph.opset, ops.OPSET_WITH_FP8)
             continue
         if "y_grid" not in ops.operands(maker):
             # The readers of a sum multiply by its gain, which would also multiply an offset.

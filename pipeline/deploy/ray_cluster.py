@@ -51,9 +51,8 @@ def _start(ray: Any, scratch: str, options: dict[str, Any]) -> None:
     with (
         exits.uninterrupted(),  # a half-started Ray can crash as it shuts down
         mock.patch("ray._private.services.start_api_server", return_value=(None, None)),
-        mock.patch(
-            "ray._private.ray_constants.ENABLE_RAY_CLUSTER", False
-        ),  # if Ray was imported before its variable was set
+        # In case Ray was imported before its variable was set.
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
     ):
         ray.init("local", include_dashboard=False, resources={"TPU": 0}, _temp_dir=scratch, **options)
 

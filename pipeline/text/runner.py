@@ -12,7 +12,6 @@ from pipeline.passes.model import Model
 from pipeline.plugins.dtypes import Arrays
 from pipeline.session import Session
 from pipeline.settings import DEFAULT_SEQUENCE
-from pipeline.validate import why_not_runnable
 from pipeline.validation.target import Target
 
 _CPU_BATCH = 16
@@ -40,9 +39,9 @@ def on_cpu(name: str, model: Model, longest: int, optimise: bool = False) -> Run
 def runner_of(target: Target, longest: int, device: int = 0) -> Iterator[Runner]:
     if target.manifest is None:
         yield on_cpu("onnxruntime on the CPU", as_reference(target.model), longest, optimise=True)
-    elif obstacle := why_not_runnable(target):
+    elif obstacle := target.why_not_runnable():
         name = f"the engine's reference bodies on the CPU, since {obstacle}"
         yield on_cpu(name, as_reference(target.model), longest)
     else:
-        with Session(target.path, device) as session:
+        with Session(target.path, device, verified=target.manifest) as session:
             yield Runner("the engine", session.run, target.manifest.profiles)

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 import ml_dtypes
 import numpy as np
 
+from pipeline.plugins.dtypes import EIGHT_BITS
 from pipeline.validation.feeds import Feed
 
 EXACT = 1e-4  # the most that an element may differ in FP32, as a share of 1 + its size
-EIGHT_BITS, EIGHT_BIT_COSINE = ("fp8", "int8"), 0.95
+EIGHT_BIT_COSINE = 0.95
 LEAST_COSINE = {"fp16": 0.999, "bf16": 0.99, "fp32": None, **dict.fromkeys(EIGHT_BITS, EIGHT_BIT_COSINE)}
 # Shorter vectors are logits. Their direction means little near zero, so their error counts against at least 1.
 _SHORTEST_DIRECTION = 32

@@ -1,20 +1,22 @@
-"""What `validate` judges: an engine folder or an ONNX file, with what it says about itself."""
+"""What a command runs or judges: an engine folder or an ONNX file, with what it says about itself."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline import tokenizer
+from pipeline import backends, tokenizer
 from pipeline.fuse import export_of
 from pipeline.manifest import LOWERED, TOKENIZER, Manifest
 from pipeline.passes.cost import read_runnable
 from pipeline.passes.model import Model
 from pipeline.passes.reading import read_model
+from pipeline.plugins.dtypes import EIGHT_BITS
 from pipeline.plugins.errors import BertfuseError
+from pipeline.runtime import cuda
 from pipeline.settings import DEFAULT_SEQUENCE
 from pipeline.signature import Signature
 from pipeline.validation.feeds import PADDINGS, Feed, all_feeds
-from pipeline.validation.judge import EIGHT_BITS, LEAST_COSINE, Comparison
+from pipeline.validation.judge import LEAST_COSINE, Comparison
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -33,8 +35,7 @@ class Target:
     @staticmethod
     def at(path: Path) -> "Target":
         if path.is_dir():
-            manifest = Manifest.load(path)
-            manifest.verify(path)
+            manifest = Manifest.load_verified(path)
             reference = path / manifest.reference if manifest.reference else None
             return Target(path, read_model(path / LOWERED), manifest, manifest.signature, reference)
         model = read_runnable(path)
@@ -48,14 +49,22 @@ class Target:
     def tokenizer(self) -> "Tokenizer | None":
         return tokenizer.load(self.tokenizer_files())
 
+    def why_not_runnable(self) -> str | None:
+        """On this machine's GPU."""
+        if self.manifest is None:
+            return "it is not an engine"
+        if reason := cuda.why_no_gpu():
+            return reason
+        found = cuda.device_at(0).arch
+        other_gpu = self.manifest.backend != backends.RTX and found != self.manifest.arch
+        return f"they are for {self.manifest.arch} and this GPU is {found}" if other_gpu else None
+
     def find_reference(self, given: Path | None) -> Path:
-        """A file that is within the limits on what may be run."""
         if (found := given or self.reference) is None or not (given or found.is_file()):
             recorded = f"its reference {found} is missing" if found else "it names no reference"
             raise BertfuseError(
                 f"{self.path} cannot be judged, as {recorded}: give the unfused export with --reference"
             )
-        read_runnable(found)
         return found
 
     def feeds(self, on_gpu: bool) -> list[Feed]:
