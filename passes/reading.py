@@ -95,9 +95,9 @@ def _check_plugin(node: gs.Node, opset: int) -> None:
     if kind(**{role: gs.Variable("") for role in ops.operands(node)}).attrs["operands"] != node.attrs["operands"]:
         raise ValueError("its operands are not its op's")
     for name, default in kind.attributes.items():
-        value = node.attrs[name]
-        if not isinstance(value, gs.Constant if default is None else type(default)):
-            raise TypeError(f"its {name} has another type")
+        value = node.attrs.get(name)  # one with no default is optional, and only `build` sets it
+        if not isinstance(value, (gs.Constant | int | None) if default is None else type(default)):
+            raise TypeError(f"its {name} is missing, or has another type")
         if (isinstance(value, str) and not value.isidentifier()) or (name == "num_heads" and value < 1):
             raise ValueError(f"its {name} has no meaning")
     if [tensor.shape is not None for tensor in node.outputs] != [True]:
