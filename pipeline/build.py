@@ -65,8 +65,8 @@ def _plugin_config(fused: Model, settings: Settings) -> lowering.PluginConfig:
         ops.FC.name: settings.gemm_plugin,
     }
     disabled = frozenset(op for op, on in enabled.items() if not on)
-    folds_norms = not eight_bits.uses_trained_ranges(fused, settings)
-    return lowering.PluginConfig(disabled, settings.remove_input_padding, folds_norms)
+    keeps_clamps = eight_bits.uses_trained_ranges(fused, settings)
+    return lowering.PluginConfig(disabled, settings.remove_input_padding, keeps_clamps)
 
 
 def _cost_notes(lowered: lowering.Lowered, backend: str) -> list[str]:

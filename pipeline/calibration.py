@@ -24,8 +24,6 @@ def measure_ranges(model: Model, examples: Sequence[Arrays], show: Show = lambda
     """For each GEMM of a restructured model that can be quantised: the lowest and highest of each input channel."""
     graph = (model := model.copy()).graph
     nodes, tokens = quantisation.candidates(graph), gs.Constant("token axes", np.array([0, 1]))
-    if not nodes:
-        raise BertfuseError("no GEMM of this model can run in 8 bits: build it with --fp16")
     graph.outputs = []
     for node in nodes:
         for reduction in ("ReduceMin", "ReduceMax"):

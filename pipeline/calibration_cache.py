@@ -35,6 +35,10 @@ def digest_of(fused: Model) -> str:
     return digest.hexdigest()
 
 
+def _is_range(extent: np.ndarray, width: int) -> bool:
+    return extent.shape in [(2, 1), (2, width)] and bool(np.isfinite(extent).all() and (extent[0] <= extent[1]).all())
+
+
 def read(path: Path, digest: str, model: Model) -> Calibration:
     """`model` is the restructured form of the fused model with this digest."""
     try:
@@ -48,10 +52,10 @@ def read(path: Path, digest: str, model: Model) -> Calibration:
             raise BertfuseError(f"the calibration cache {path} belongs to another model: name another file")
         widths = {node.name: node.inputs[0].shape[-1] for node in model.graph.nodes if ops.is_plugin(node)}
         for name, extent in ((name, np.array(listed, FLOAT32)) for name, listed in cached.ranges.items()):
-            if name in widths and (extent.shape not in [(2, 1), (2, widths[name])] or not np.isfinite(extent).all()):
+            if name in widths and not _is_range(extent, widths[name]):
                 raise ValueError(f"the range of '{name}' is damaged")
         return replace(cached, in_fp16=list(map(str, cached.in_fp16)), loss=float(cached.loss))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise BertfuseError(f"{path} is not a bertfuse calibration cache ({error}): name another file") from error
 
 

@@ -1,7 +1,8 @@
-"""Draws calibration examples from a file of texts or of input tensors."""
+"""Calibration's inputs: examples from a file of texts or of input tensors, and unusual ones of our own."""
 
 import random
 import zipfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -14,13 +15,16 @@ from pipeline.settings import DEFAULT_SEQUENCE
 from pipeline.signature import MASK, Signature
 from pipeline.text.batches import encode, feeds_of
 from pipeline.text.examples import read_examples
+from pipeline.validation.feeds import DISTINCT_ROWS, PADDINGS, make_feed
+
+_UNUSUAL_LENGTHS = (1, 2, 4, 8, 16, 32, 64)
 
 
 def _from_tensors(path: Path, signature: Signature, count: int) -> list[Arrays]:
     try:
         with np.load(path) as archive:
             arrays = dict(archive)
-    except (OSError, ValueError, TypeError, zipfile.BadZipFile) as error:
+    except (OSError, EOFError, ValueError, TypeError, zipfile.BadZipFile, zlib.error) as error:
         raise BertfuseError(f"{path} is not an .npz file of input tensors: {error}") from error
     signature.require_names(arrays)
     arrays = {each.name: each.checked(arrays[each.name]).astype(each.dtype) for each in signature.inputs}
@@ -50,6 +54,17 @@ def _from_text(path: Path, fused: Model, signature: Signature, count: int) -> li
 def draw(path: Path, fused: Model, count: int) -> list[Arrays]:
     """At most `count`, the same on every run. Each is the feeds for one sequence."""
     signature = Signature.of(fused.graph)
-    if path.suffix == ".npz":
+    if path.suffix.lower() == ".npz":
         return _from_tensors(path, signature, count)
     return _from_text(path, fused, signature, count)
+
+
+def unusual(fused: Model) -> list[Arrays]:
+    """Random ids, in short sequences and under every kind of padding.
+
+    These take a model where ordinary text does not: with no token at position 0, for one, attention loses its sink.
+    """
+    signature = Signature.of(fused.graph)
+    lengths = [length for length in _UNUSUAL_LENGTHS if length <= (signature.longest or length)]
+    feeds = (make_feed(signature, DISTINCT_ROWS, n, order) for n in lengths for order in (PADDINGS, PADDINGS[::-1]))
+    return list({feed.label: feed.arrays for feed in feeds}.values())  # a fixed shape gives the same ones again

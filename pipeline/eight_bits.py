@@ -23,7 +23,9 @@ def _calibrate(fused: Model, model: Model, digest: str, settings: Settings, show
     if len(examples) < _FEWEST_EXAMPLES:
         raise BertfuseError(f"calibration needs {_FEWEST_EXAMPLES} different examples or more, and got {len(examples)}")
     held_back = min(len(examples) // 4, _MOST_HELD_BACK)
-    ranges = calibration.measure_ranges(model, examples[held_back:], show)
+    # INT8 clips whatever leaves a channel's range, where FP8 has room to spare.
+    unusual = calibration_examples.unusual(fused) if settings.precision == "int8" else []
+    ranges = calibration.measure_ranges(model, [*examples[held_back:], *unusual], show)
     if settings.precision == "fp8":  # it has one scale for all channels
         ranges = {name: np.array([[extent.min()], [extent.max()]]) for name, extent in ranges.items()}
     guard = calibration.Guard(model, Quantisation(EIGHT_BITS[settings.precision], ranges), examples[:held_back])
@@ -71,15 +73,19 @@ def uses_trained_ranges(fused: Model, settings: Settings) -> bool:
 
 def choose_gemms(fused: Model, settings: Settings, show: calibration.Show, model: Model) -> Quantisation:
     """`model` is the restructured form of `fused`."""
+    if not (work := calibration.work_of(model)):
+        raise BertfuseError("no GEMM of this model can run in 8 bits: build it with --fp16")
     if is_trained := uses_trained_ranges(fused, settings):
         ranges = _trained_ranges(fused)
         remark = "The ranges are the model's own. With no examples, the guard did not run: --calib calibrates afresh."
+        gemms = [node.name for node in model.graph.nodes if ops.is_plugin(node) and "kernel" in ops.operands(node)]
+        if unclamped := [name for name in gemms if name in ranges and name not in work]:
+            remark += f"\nThese cannot run in 8 bits, so their inputs are not clamped: {', '.join(unclamped)}."
     else:
         result = _calibration(fused, model, settings, show)
         ranges = {name: np.array(each, FLOAT32) for name, each in result.ranges.items() if name not in result.in_fp16}
         remark = f"1 - cosine on held-back examples: {result.loss:.2g}."
         remark += f"\nKept in FP16 to meet --accuracy-budget: {', '.join(result.in_fp16)}." * bool(result.in_fp16)
-    work = calibration.work_of(model)
     if not (chosen := {name: ranges[name] for name in work if name in ranges}):
         raise BertfuseError("no GEMM that can run in 8 bits has a range: give --calib FILE, or build with --fp16")
     share = sum(work[name] for name in chosen) / sum(work.values())

@@ -10,8 +10,11 @@ import pytest
 from pipeline import BertfuseError
 from pipeline.build import build
 from pipeline.calibration import Guard, measure_ranges
+from pipeline.calibration_examples import draw
+from pipeline.eight_bits import choose_gemms
+from pipeline.fuse import fuse
 from pipeline.inspection import inspect
-from pipeline.passes import lowering
+from pipeline.passes import lowering, trained
 from pipeline.passes.lowering.quantisation import Quantisation
 from pipeline.plugins import ops
 from pipeline.plugins.dtypes import EIGHT_BITS
@@ -51,7 +54,7 @@ def test_cache_serves_another_profile_and_no_other_model(build_8, precision, ber
     with pytest.raises(BertfuseError, match=f"is for --{precision}"):
         build_8(bert_onnx, tmp_path / "third", calib=str(SENTENCES), calib_path=cache, precision=other)
     assert json.loads(Path(cache).read_text()) == kept
-    for damage in ([[0, 1], [1, 2]], [[0], [None]], "wide"):
+    for damage in ([[0, 1], [1, 2]], [[0], [None]], [[1], [-1]], "wide"):
         Path(cache).write_text(json.dumps(kept | {"ranges": dict.fromkeys(kept["ranges"], damage)}))
         with pytest.raises(BertfuseError, match="not a bertfuse calibration cache"):
             build_8(bert_onnx, tmp_path / "third", calib_path=cache)
@@ -95,6 +98,15 @@ def test_int8_is_not_swamped_by_an_outlying_channel():
     assert np.linalg.norm(found - wanted) < 0.02 * np.linalg.norm(wanted)
 
 
+def test_int8_ranges_reach_past_narrow_examples(bert_onnx, tmp_path):
+    """Ranges from these alone would clip most other inputs."""
+    ids = np.full((8, 3), 5)
+    np.savez(tmp_path / "inputs.npz", input_ids=ids, attention_mask=ids > 0, token_type_ids=ids * 0)
+    sizes = {"batch_size": (1,), "sequence_length": (40,), "backend": "direct"}
+    build(bert_onnx, tmp_path / "engine", Settings(precision="int8", calib=str(tmp_path / "inputs.npz"), **sizes))
+    assert min(verdict.least_cosine for verdict in validate(tmp_path / "engine").verdicts) > 0.99
+
+
 def test_trained_ranges_need_no_examples(build_8, precision, bert_onnx, tmp_path, capsys):
     quantised.by_onnxruntime(bert_onnx, tmp_path / "trained.onnx")
     build_8(tmp_path / "trained.onnx", tmp_path / "engine")
@@ -103,6 +115,38 @@ def test_trained_ranges_need_no_examples(build_8, precision, bert_onnx, tmp_path
         in capsys.readouterr().err
     )
     assert min(verdict.least_cosine for verdict in validate(tmp_path / "engine").verdicts) > 0.98
+
+
+def test_model_that_relies_on_its_clamps_keeps_them(build_8, tmp_path, capsys):
+    """Under a first-token head too, where the last layer would otherwise run on that token alone, in FP16."""
+    peaks = {"q": 0.5, "k": 0.5, "v": 0.5, "out": 0.1, "up": 0.5, "down": 0.1}
+    module = quantised.fake_quantised(peaks, norm=lambda norm, a, b: norm(a + b), head=lambda x, mask: x[:, 0])
+    module.down.linear.weight.data *= 8
+    module.down.steps *= 8
+    path = spellings.export(tmp_path / "model.onnx", module=module)
+    fuse(path, tmp_path / "fused.onnx", Settings())
+    with pytest.raises(BertfuseError, match="build with --int8"):
+        validate(tmp_path / "fused.onnx")
+    build_8(path, tmp_path / "engine")
+    assert "4 of 4 GEMMs" in capsys.readouterr().err
+    assert min(verdict.least_cosine for verdict in validate(tmp_path / "engine").verdicts) > 0.995
+
+
+def test_clamp_that_cannot_be_kept_is_named(capsys):
+    b = Builder()
+    model = b.model(y=b.fc(b.fc(b.embedding(64), 64), 8))
+    first, head = (node.name for node in model.graph.nodes if ops.is_plugin(node, ops.FC))
+    trained.store(model, {first: (-1, 1), head: (-1, 1)})
+    restructured = lowering.restructure(model).model
+    assert list(choose_gemms(model, Settings(precision="int8"), print, restructured).ranges) == [first]
+    assert f"not clamped: {head}." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("content", [b"", b"PK\3\4 cut short", b"text"])
+def test_damaged_tensors_are_refused(content, tmp_path):
+    (path := tmp_path / "inputs.NPZ").write_bytes(content)
+    with pytest.raises(BertfuseError, match=r"is not an \.npz file"):
+        draw(path, encoder(layers=1), 8)
 
 
 def test_missing_examples_are_asked_for(build_8, bert_onnx, tmp_path):

@@ -29,7 +29,9 @@ class Lowered:
 class PluginConfig:
     disabled: frozenset[str] = frozenset()  # ops that become standard nodes
     remove_input_padding: bool = True
-    folds_norms: bool = True  # into the GEMMs that read them. Trained ranges are those of a norm's own output.
+    # Trained ranges are those of a norm's own output, so no norm is folded into its readers. Only GEMMs over all
+    # tokens can clamp their inputs, so none is pruned either.
+    keeps_clamps: bool = False
 
 
 _EVERYTHING = PluginConfig()
@@ -49,7 +51,8 @@ def restructure(fused: Model, config: PluginConfig = _EVERYTHING) -> Lowered:
     graph = model.graph
     lift_constants(graph)
     fold = Folder()
-    for rules in (pruning.RULES, merging.RULES, deferral.WRITERS, deferral.READERS if config.folds_norms else []):
+    always = [merging.RULES, deferral.WRITERS]
+    for rules in always if config.keeps_clamps else [pruning.RULES, *always, deferral.READERS]:
         rewrite(graph, rules, fold=fold)
     return Lowered(model, notes)
 
