@@ -61,6 +61,8 @@ def _parse(path: Path) -> tuple[onnx.ModelProto, Weights]:
     """No tensor of the result names a file."""
     model, stored = _split(mapped(path))
     model.ClearField("training_info")
+    for message in (model, *(tensor for tensor, _ in stored)):
+        structure.check_texts(message)
     files, initializers = DataFiles(path), model.graph.initializer
     for index in reversed(range(len(initializers))):
         if initializers[index].data_location == onnx.TensorProto.EXTERNAL:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
+from google.protobuf.message import Message
 
 from pipeline.plugins import ops
 
@@ -43,6 +44,19 @@ def tensors_in(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
             _subgraphs(attributes),
             [each for graph in graphs for node in graph.node for each in node.attribute],
         )
+
+
+def check_texts(message: Message) -> None:
+    """Protobuf gives bytes for a string that is not UTF-8. Nothing reads a node's notes."""
+    for field, value in message.ListFields():
+        is_note = isinstance(message, onnx.NodeProto) and field.name in ("doc_string", "metadata_props")
+        if is_note or field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE):
+            continue
+        for each in [value] if isinstance(value, str | bytes | Message) else value:
+            if isinstance(each, bytes):
+                raise ValueError(f"its text {each[:60]!r} ({field.full_name}) is not UTF-8: export it again")
+            if isinstance(each, Message):
+                check_texts(each)
 
 
 def check_tensor(tensor: onnx.TensorProto, stored_bytes: int) -> None:

@@ -12,7 +12,7 @@ from pipeline.fuse import fused_from
 from pipeline.inspection import describe, fusion_lines
 from pipeline.passes.cost import read_runnable
 from pipeline.plugins import library
-from pipeline.settings import DEFAULT_MODEL, ENGINE, EXPORTED, Settings, resolve
+from pipeline.settings import DEFAULT_MODEL, ENGINE, EXPORTED, Settings, resolve, say_no_checkpoint
 from pipeline.validate import check
 from pipeline.validation.target import Target
 
@@ -26,6 +26,8 @@ def compile_with(model: str, output: Path, settings: Settings) -> Path:
             from pipeline.export import write_export
 
             write_export(model, source := folder / EXPORTED.name, settings)
+        else:
+            say_no_checkpoint(model, settings)
         fused, export = fused_from(source, settings)
         say("\n".join(fusion_lines(describe(fused))))
         build_into(folder, fused, export, settings)

@@ -18,7 +18,7 @@ from pipeline.passes.model import Model
 from pipeline.passes.reading import read_model
 from pipeline.plugins.dtypes import Arrays
 from pipeline.plugins.errors import BertfuseError
-from pipeline.settings import LABELS, MULTI_LABEL, Settings
+from pipeline.settings import LABELS, MULTI_LABEL, Settings, say_no_checkpoint
 from pipeline.signature import Signature
 from pipeline.validation.feeds import make_feed, odd_feed
 from pipeline.validation.judge import Comparison
@@ -87,6 +87,8 @@ def _check(model: Model, loaded: huggingface.Loaded) -> float:
 def write_export(name: str, output: Path, settings: Settings) -> None:
     with _quietly(), tempfile.TemporaryDirectory() as folder:
         checkpoint = checkpoints.find(name, settings)
+        if not checkpoint:
+            say_no_checkpoint(name, settings)
         ranges = checkpoints.convert(checkpoint, Path(folder) / "converted", settings) if checkpoint else {}
         loaded = huggingface.load(f"{folder}/converted" if checkpoint else name, settings.task)
         say(f"Exporting {name} for {loaded.task}{'' if loaded.tokenizer else ' (it has no tokenizer)'}...")

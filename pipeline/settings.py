@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from pipeline.console import say
 from pipeline.plugins.errors import BertfuseError
 
 PRESETS = Path(__file__).parent / "configs"
@@ -123,6 +124,13 @@ class Settings:
 
 
 DECLARATIONS: dict[str, Declaration] = {each.name: each.metadata["declaration"] for each in fields(Settings)}
+
+
+def say_no_checkpoint(model: str, settings: Settings) -> None:
+    """Names the settings that only a checkpoint would use."""
+    given = {"--config-dir": settings.config_dir, "--vocab-file": settings.vocab_file}
+    if flags := [flag for flag, value in given.items() if value]:
+        say(f"Ignoring {' and '.join(flags)}, since {model} is not read as a demoBERT checkpoint.")
 
 
 def _nearest(word: object, known: Iterable[str]) -> str:

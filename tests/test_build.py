@@ -116,6 +116,13 @@ def test_folder_holds_what_the_manifest_lists(bert_engine):
     assert [output.type.tensor_type.elem_type for output in lowered.graph.output] == [onnx.TensorProto.FLOAT] * 2
 
 
+BAD_PROFILES = ([], None, [[8]], [[0, 8]], [[8, "130"]], [[8, 1.5]])
+
+
+def with_profiles(profiles):
+    return lambda path: path.write_text(json.dumps(json.loads(path.read_text()) | {"profiles": profiles}))
+
+
 @pytest.mark.parametrize(
     ("name", "damage", "said"),
     [
@@ -127,12 +134,19 @@ def test_folder_holds_what_the_manifest_lists(bert_engine):
         ),
         ("manifest.json", lambda path: path.write_text("{"), r"manifest\.json is damaged"),
         ("manifest.json", lambda path: path.write_text(json.dumps({"format": 99})), "format 99, this release reads 1"),
+        *(("manifest.json", with_profiles(bad), r"manifest\.json is damaged") for bad in BAD_PROFILES),
     ],
 )
 def test_damaged_folder_is_refused(bert_engine, tmp_path, name, damage, said):
     damage(shutil.copytree(bert_engine, tmp_path / "engine") / name)
     with pytest.raises(BertfuseError, match=said):
         Session(tmp_path / "engine")
+
+
+def test_engines_own_graph_is_no_input_of_build(bert_engine, tmp_path):
+    with pytest.raises(BertfuseError, match="is an engine's lowered graph"):
+        build(bert_engine / "lowered.onnx", tmp_path / "engine", Settings(backend="direct"))
+    assert not any(tmp_path.iterdir())
 
 
 def test_engine_for_another_architecture_names_both(bert_engine):

@@ -88,6 +88,11 @@ def test_pytorch_state_dict_with_trained_ranges(original, state, folder, tmp_pat
     }
 
 
+def test_checkpoint_flags_on_another_model_get_a_note(original, folder, tmp_path, capsys):
+    exported_weights(original[0], tmp_path, config_dir=str(folder), vocab_file=str(folder / "vocab.txt"))
+    assert "Ignoring --config-dir and --vocab-file, since" in capsys.readouterr().err
+
+
 def test_onnx_file_as_named_weights(original, state, folder, tmp_path):
     tensors = [onnx.numpy_helper.from_array(tensor.numpy(), nvidias_name(name)) for name, tensor in state.items()]
     onnx.save(onnx.helper.make_model(onnx.helper.make_graph([], "weights", [], [], tensors)), tmp_path / "weights.onnx")

@@ -55,6 +55,15 @@ def test_run_names_a_closed_stream(descriptor, said, classifier, tmp_path):
     assert said in started(tmp_path, "run", classifier, preexec_fn=lambda: os.close(descriptor)).communicate()[1]
 
 
+def test_run_does_not_replace_its_standard_input(classifier, tmp_path):
+    (path := tmp_path / "x.jsonl").write_text('"a text"\n')
+    with path.open() as texts:
+        process = started(tmp_path, "run", classifier, "-o", path.name, stdin=texts)
+    assert "x.jsonl is the input too" in process.communicate()[1]
+    assert process.returncode == 1
+    assert path.read_text() == '"a text"\n'
+
+
 def test_full_disk_under_standard_output_gets_one_line(classifier, tmp_path):
     with Path("/dev/full").open("w") as full:
         process = started(tmp_path, "inspect", classifier, stdout=full)

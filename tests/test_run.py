@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx_graphsurgeon as gs
 import pyarrow
 import pytest
 import transformers
@@ -13,8 +14,11 @@ from sentence_transformers import SentenceTransformer
 
 import pipeline
 from pipeline import BertfuseError, TextModel
+from pipeline.passes.model import Model
 from pipeline.run import run
+from pipeline.settings import LABELS
 from pipeline.text import model as text_model
+from pipeline.text.tasks import labels_of
 from tests import models
 from tests.test_evaluate import fused_file
 
@@ -139,6 +143,13 @@ def test_answer_span_and_a_question_that_is_too_long(tmp_path):
             next(answers)
         with pytest.raises(BertfuseError, match="takes a pair of texts"):
             model.run(["alone"])
+
+
+@pytest.mark.parametrize("labels", ["[", '{"0": "a"}', "[0, 1]", '["one"]', '["a", "b", "c"]'])
+def test_damaged_labels_are_refused(labels):
+    model = Model(gs.Graph(outputs=[gs.Variable("logits", np.float32, [None, 2])]), {LABELS: labels})
+    with pytest.raises(BertfuseError, match="labels are damaged"):
+        labels_of(model)
 
 
 def test_hidden_states_are_refused(bert_onnx):

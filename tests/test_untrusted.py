@@ -157,6 +157,14 @@ def test_modest_control_flow_runs(model, tmp_path):
     assert abs(Session(tmp_path / "fused.onnx").run({"x": [[2.0]]})["y"]) == 2
 
 
+@pytest.mark.parametrize("name", [b"batch", b"inner", b"Relu"])
+def test_name_that_is_not_utf8_is_refused(name, tmp_path):
+    encoded = parsed("inner = Relu(x) y = Neg(inner)").SerializeToString()
+    (path := tmp_path / "model.onnx").write_bytes(encoded.replace(name, b"\xff" + name[1:]))
+    with pytest.raises(BertfuseError, match="is not UTF-8"):
+        read_model(path)
+
+
 def test_nodes_in_any_order_are_read(tmp_path):
     model = parsed(
         "y = Neg(a3000) " + " ".join(f"a{i + 1} = Abs(a{i})" for i in reversed(range(3000))) + " a0 = Neg(x)"

@@ -47,13 +47,16 @@ def task_of(model: Model) -> Task:
 
 def labels_of(model: Model) -> list[str]:
     """A classifier's label names, or transformers' defaults for a file that has none."""
+    count = model.graph.outputs[0].shape[-1]
     try:
         given = json.loads(model.metadata.get(LABELS, "[]"))
         if not isinstance(given, list) or not all(isinstance(label, str) for label in given):
             raise ValueError("they are not a list of names")
+        if given and len(given) != count:
+            raise ValueError(f"there are {len(given)} for {count} logits")
     except (ValueError, RecursionError) as error:
         raise BertfuseError(f"the model's labels are damaged ({error}): export it again") from error
-    return given or [f"LABEL_{index}" for index in range(model.graph.outputs[0].shape[-1])]
+    return given or [f"LABEL_{index}" for index in range(count)]
 
 
 def scores(logits: np.ndarray) -> list[Answer]:
