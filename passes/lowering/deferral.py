@@ -31,13 +31,19 @@ def shifted(bias: np.ndarray, kernel: np.ndarray, beta: np.ndarray) -> np.ndarra
     return bias + kernel @ beta
 
 
+def _is_normalised(tensor: gs.Tensor) -> bool:
+    """A LayerNorm's output, or the token that pruning picked from one."""
+    if (pool := made_by(tensor, ops.Pool)) and pool.attrs["mode"] == "first":
+        tensor = pool.inputs[0]
+    return made_by(tensor, ops.FinishNorm, ops.SkipLayerNorm, ops.EmbLayerNorm) is not None
+
+
 @rule(op.SkipLayerNorm(op.FC().named("fc")).named("node"))
 def defer(fc: gs.Node, node: gs.Node, y: gs.Variable, graph: gs.Graph, fold: Folder) -> gs.Node:
     require(absorbable(fc, graph), "the FC stands for itself")
     require(y.shape[-1] % 8 == 0, "the statistics after its rows would not be aligned")
     linear, norm = ops.operands(fc), ops.arguments(node)
-    normalised = made_by(norm["skip"], ops.FinishNorm, ops.SkipLayerNorm, ops.EmbLayerNorm)
-    require(normalised, "its skip may have a mean too large for one-pass statistics")
+    require(_is_normalised(norm["skip"]), "its skip may have a mean too large for one-pass statistics")
     skip, shifts = {"skip": norm["skip"]}, []
     if earlier := made_by(norm["skip"], ops.FinishNorm):
         before = ops.arguments(earlier)
