@@ -9,11 +9,11 @@ import pytest
 from pipeline.passes.lowering import as_reference
 from pipeline.plugins.launches import attention, gemm, tiles
 from pipeline.runtime import cuda
-from tests.graphs import assert_close, encoder, feeds_for, lowered_for, on_gpu, open_library, reference
+from tests.graphs import assert_close, encoder, feeds_for, lowered_for, on_gpu, open_library, ragged, reference
 
 pytestmark = pytest.mark.gpu
 TOLERANCES = {"fp16": 6e-3, "bf16": 5e-2, "fp8": 0.2, "int8": 0.08}
-EXAMPLES = feeds_for(np.ones((8, 100)))
+EXAMPLES = feeds_for(ragged(*[1, 2, 3, 10, 100] * 12, 250))
 
 
 @pytest.fixture(scope="module")

@@ -109,6 +109,8 @@ def quantise(graph: gs.Graph, chosen: Quantisation) -> None:
         if "y_grid" not in ops.operands(maker):
             # The readers of a sum multiply by its gain, which would also multiply an offset.
             kernel, is_sum = ops.operands(node)["kernel"].values, ops.is_plugin(maker, ops.FCSkip)
+            if ops.is_plugin(maker, ops.FCQKVToContext) and not chosen.trained:
+                extent = extent * _HEADROOM  # a mean over fewer tokens than in the examples is larger
             change(maker, y_grid=gs.Constant(f"{node.name}_x_grid", _int8_grid(extent, kernel, chosen.trained, is_sum)))
         _to_int8(node, ops.operands(maker)["y_grid"])
     if nodes and chosen.dtype == INT8:
