@@ -26,8 +26,8 @@ def fold_constants(node: gs.Node, y: gs.Variable, graph: gs.Graph, probe: Probe,
     return ledger.derive(node.inputs, node.op.lower(), lambda *_: sample.value(y), probe.maker[y.name].form)
 
 
-@rule(any_of(["Cast", "CastLike", "Reshape", "Expand", "Flatten", "Concat"], x).named("node"))
-def drop_no_op(x: gs.Tensor, y: gs.Variable, node: gs.Node, probe: Probe) -> gs.Tensor:
+@rule(any_of(["Cast", "CastLike", "Reshape", "Expand", "Flatten", "Concat"], x))
+def drop_no_op(x: gs.Tensor, y: gs.Variable, probe: Probe) -> gs.Tensor:
     require(all(sample.kind(x) == sample.kind(y) for sample in probe.samples), "it changes the shape or type")
     probe.bypass(y, x)
     return x
