@@ -98,6 +98,16 @@ def test_int8_is_not_swamped_by_an_outlying_channel():
     assert np.linalg.norm(found - wanted) < 0.02 * np.linalg.norm(wanted)
 
 
+def test_int8_keeps_attention_that_is_far_from_zero():
+    """Room is added to a channel's range on its outer side, and none is taken from the other."""
+    model, feeds = encoder(layers=1), feeds_for(np.ones((4, 20)))
+    projection = next(node for node in model.graph.nodes if ops.is_plugin(node, ops.QKVToContext)).i()
+    ops.operands(projection)["bias"].values[:] += 10
+    lowered = lowering.as_reference(lowered_for(model, "int8", feeds))
+    found, wanted = (reference(m, feeds)["hidden"] for m in (lowered, model))
+    assert np.linalg.norm(found - wanted) < 0.05 * np.linalg.norm(wanted)
+
+
 def test_int8_ranges_reach_past_narrow_examples(bert_onnx, tmp_path):
     """Ranges from these alone would clip most other inputs."""
     ids = np.full((8, 3), 5)

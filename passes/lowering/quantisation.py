@@ -46,6 +46,12 @@ def _fp8_scale(extent: np.ndarray, trained: bool) -> np.ndarray:
     return np.array([_LARGEST[FLOAT8] / (1 if trained else _HEADROOM) / max(np.abs(extent).max(), 1e-2)], FLOAT32)
 
 
+def _with_headroom(extent: np.ndarray) -> np.ndarray:
+    """Only outwards: a channel may lie wholly on one side of zero."""
+    lowest, highest = extent
+    return np.stack([np.minimum(lowest, lowest * _HEADROOM), np.maximum(highest, highest * _HEADROOM)])
+
+
 def _int8_grid(extent: np.ndarray, kernel: np.ndarray, trained: bool, centred: bool) -> np.ndarray:
     """Each channel's factor, then each one's offset.
 
@@ -110,7 +116,7 @@ def quantise(graph: gs.Graph, chosen: Quantisation) -> None:
             # The readers of a sum multiply by its gain, which would also multiply an offset.
             kernel, is_sum = ops.operands(node)["kernel"].values, ops.is_plugin(maker, ops.FCSkip)
             if ops.is_plugin(maker, ops.FCQKVToContext) and not chosen.trained:
-                extent = extent * _HEADROOM  # a mean over fewer tokens than in the examples is larger
+                extent = _with_headroom(extent)  # a mean over fewer tokens than in the examples is larger
             change(maker, y_grid=gs.Constant(f"{node.name}_x_grid", _int8_grid(extent, kernel, chosen.trained, is_sum)))
         _to_int8(node, ops.operands(maker)["y_grid"])
     if nodes and chosen.dtype == INT8:
