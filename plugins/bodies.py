@@ -78,8 +78,8 @@ def _mask_of(has: Roles) -> str | None:
     return next((role for role in ("layout", "mask") if role in has), None)
 
 
-def _normalise(x: str) -> str:
-    return f"y = LayerNormalization<axis=-1, epsilon:float=@epsilon>({x}, gamma, beta)"
+def _normalise(x: str, y: str = "y") -> str:
+    return f"{y} = LayerNormalization<axis=-1, epsilon:float=@epsilon>({x}, gamma, beta)"
 
 
 def _linear(y: str, has: Roles, normalizes: bool = False) -> str:
@@ -277,11 +277,11 @@ def pack(has: Roles, attributes: Attributes) -> str:
 def unpack(has: Roles, attributes: Attributes) -> str:
     if "layout" not in has:
         return "y = Identity(x)"
-    return """
+    return f"""{_normalise("x", "normal") if "gamma" in has else ""}
         real = CastLike(layout, x)
         last = Constant<value_ints=[2]>()
         real_rows = Unsqueeze(real, last)
-        y = Mul(x, real_rows)"""
+        y = Mul({"normal" if "gamma" in has else "x"}, real_rows)"""
 
 
 def norm_fc(has: Roles, attributes: Attributes) -> str:

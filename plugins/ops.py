@@ -92,7 +92,7 @@ SpanLogits = Op("SpanLogits", "x layout?", bodies.span_logits, {"column": 0, "fi
 
 # Only `build` writes these.
 Pack = Op("Pack", "mask", bodies.pack, {"keep_first": 0})
-Unpack = Op("Unpack", "x layout?", bodies.unpack)
+Unpack = Op("Unpack", "x gamma? beta? layout?", bodies.unpack, {"epsilon": None})  # with gamma, a FinishNorm too
 # A deferred LayerNorm: FCSkip gives the sum before it, and the sum's readers normalise. `epsilon` is always that
 # of the sum that a node reads. A sum's own gamma and beta are folded into its readers, and noted for `validate`.
 FCSkip = Op("FCSkip", f"{_LINEAR} skip skip_gamma? {_BUILT}", bodies.fc_skip, {**_NORM, "own_norm": None})

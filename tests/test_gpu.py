@@ -15,9 +15,10 @@ import pytest
 from pipeline import BertfuseError, Session, bench_report
 from pipeline.bench import bench
 from pipeline.build import build_into, engine_folder
+from pipeline.passes.lowering import as_reference
 from pipeline.runtime import cuda
 from pipeline.settings import Settings
-from tests.graphs import WORDS, assert_close, encoder, feeds_for, on_gpu, open_library, ragged, reference
+from tests.graphs import WORDS, assert_close, encoder, feeds_for, lowered_for, on_gpu, open_library, ragged, reference
 
 pytestmark = pytest.mark.gpu
 MASKS = ["11100", "00111", "10101"]
@@ -108,6 +109,20 @@ def test_real_sizes_across_the_kernel_variants(width, heads, precision, tmp_path
         found = executor.run_arrays({name: array[repeated] for name, array in feeds.items()})
         for name, wanted in reference(model, feeds).items():
             assert_close(found[name], wanted[repeated], mask[repeated], 6e-3 if precision == "fp16" else 0.2)
+
+
+@pytest.mark.parametrize("precision", ["fp8", "int8"])
+@pytest.mark.parametrize("batch", [7, 130])
+def test_8_bit_kernels_lose_just_what_their_bodies_lose(precision, batch, tmp_path):
+    """Their roundings part ways layer by layer, so it is the size of the error that must agree."""
+    model, examples = encoder(768, 12, layers=2), feeds_for(np.ones((4, 50)))
+    executor = on_gpu(model, open_library(tmp_path), 130, 384, precision, feeds=examples)
+    feeds, repeated = feeds_for(np.ones((7, 128)), 1), np.arange(batch) % 7
+    found = executor.run_arrays({name: array[repeated] for name, array in feeds.items()})["hidden"][:7]
+    meant, exact = (
+        reference(each, feeds)["hidden"] for each in (as_reference(lowered_for(model, precision, examples)), model)
+    )
+    assert np.linalg.norm(found - exact) == pytest.approx(np.linalg.norm(meant - exact), rel=0.03)
 
 
 def test_each_row_equals_its_solo_run(session):

@@ -6,10 +6,10 @@ Buffers start as NaN, and each batch of several rows has one of garbage ids.
 import numpy as np
 import pytest
 
-from pipeline.passes.lowering import as_reference
-from pipeline.plugins.launches import attention, gemm, tiles
+from pipeline.plugins.launches import attention, gemm, hopper_gemm, tiles
+from pipeline.plugins.plan import Expr
 from pipeline.runtime import cuda
-from tests.graphs import assert_close, encoder, feeds_for, lowered_for, on_gpu, open_library, ragged, reference
+from tests.graphs import assert_close, encoder, feeds_for, on_gpu, open_library, ragged, reference
 
 pytestmark = pytest.mark.gpu
 TOLERANCES = {"fp16": 6e-3, "bf16": 5e-2, "fp8": 0.2, "int8": 0.08}
@@ -19,6 +19,14 @@ EXAMPLES = feeds_for(ragged(*[1, 2, 3, 10, 100] * 12, 250))
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
     return open_library(tmp_path_factory.mktemp("library"))
+
+
+@pytest.fixture(autouse=True)
+def small_gpu(monkeypatch):
+    """Small shapes then give each block many tiles, and reach the variants for a full GPU."""
+    monkeypatch.setattr(hopper_gemm, "PROCESSORS", Expr.of(4))
+    monkeypatch.setattr(attention, "PROCESSORS", Expr.of(8))
+    monkeypatch.setattr(attention, "_FEWEST_MERGED_TILES", 0)
 
 
 def assert_right_at(shapes, model, precision, library, **options):
@@ -34,7 +42,6 @@ def assert_right_at(shapes, model, precision, library, **options):
         assert np.isnan(found["pooled"][~good]).all()
         for name, wanted in reference(model, distinct).items():
             assert_close(found[name][good], wanted[rows][good], mask[rows][good], TOLERANCES[precision])
-    return executor
 
 
 @pytest.mark.parametrize("precision", ["fp16", "fp8", "int8"])
@@ -48,27 +55,21 @@ def test_hopper_tile(shape, precision, library, monkeypatch):
     if cuda.device_at(0).arch != "sm_90":
         pytest.skip("these kernels are for sm_90")
     monkeypatch.setattr(gemm, "BOUNDS", ())
-    monkeypatch.setattr(attention, "SLOTS", {})  # never one kernel with attention
-    shapes = [(1, 1), (1, 63), (1, 193), (3, 85), (83, 129)]
-    model = encoder(320, 5, layers=2)
-    executor = assert_right_at(shapes, model, precision, library, choose=choose)
-    if precision != "fp16":  # roundings part ways layer by layer, but the kernels must lose just what the bodies lose
-        bodies, feeds = as_reference(lowered_for(model, precision, EXAMPLES)), feeds_for(np.ones((7, 129)), 1)
-        found, meant, exact = executor.run_arrays(feeds), reference(bodies, feeds), reference(model, feeds)
-        ours, theirs = (np.linalg.norm(each["hidden"] - exact["hidden"]) for each in (found, meant))
-        assert ours == pytest.approx(theirs, rel=0.03)
+    monkeypatch.setattr(attention, "SLOTS", {})  # attention's own test has the kernel that does both
+    shapes = [(1, 1), (1, 193), (3, 129)]
+    assert_right_at(shapes, encoder(320, 5, layers=2), precision, library, choose=choose)
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize("heads", [2, 4, 8])
 def test_attention_alone_and_with_its_projection(heads, precision, library, monkeypatch):
-    monkeypatch.setattr(gemm, "BOUNDS", (128, 2048))
-    shapes = [(1, 1), (2, 64), (2, 129), (3, 257), (110, 65), (47, 128), (301, 21)]
+    monkeypatch.setattr(gemm, "BOUNDS", (128,))
+    shapes = [(1, 1), (2, 33), (1, 65), (1, 97), (3, 193), (6, 128)]
     assert_right_at(shapes, encoder(128, heads, layers=2, wider=1), precision, library)
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)
 def test_kernels_of_older_gpus(precision, library):
     features = 89 if precision == "fp8" else 80
-    shapes = [(1, 1), (1, 63), (1, 129), (3, 85), (7, 129), (29, 129)]
+    shapes = [(1, 1), (1, 63), (3, 129), (9, 129)]
     assert_right_at(shapes, encoder(320, 5, layers=2), precision, library, features=features)

@@ -70,6 +70,7 @@ def lower(
         quantisation.quantise(graph, choose(model))
     if obstacle := packing.remove_padding(graph) if config.remove_input_padding else "remove_input_padding is off":
         notes.append(f"padding is computed like real tokens: {obstacle}")
+    rewrite(graph, deferral.AFTER_PACKING)
     precision.narrow(graph, dtype, keep_vectors=True)
     precision.cast_unsupported_inputs(graph)
     rewrite(graph, precision.CASTS_ON_PLUGINS)

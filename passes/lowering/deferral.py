@@ -68,5 +68,28 @@ def read_deferred(earlier: gs.Node, node: gs.Node, fold: Folder) -> gs.Node:
     return ops.NormFC(**given) if ops.is_plugin(node, ops.FC) else ops.FCQKVToContext(**{**given, "normalizes": 1})
 
 
+def _only_unpacked(norm: gs.Node) -> bool:
+    """Or read at the first token, which needs no pass over all the others."""
+    readers = norm.outputs[0].outputs
+    others = [node for node in readers if not ops.is_plugin(node, ops.Unpack)]
+    return len(others) < len(readers) and all(
+        ops.is_plugin(node, ops.Pool) and node.attrs["mode"] == "first" for node in others
+    )
+
+
+@rule(op.Pool(op.FinishNorm().named("norm")).named("pool"))
+def finish_after_pooling(norm: gs.Node, pool: gs.Node, y: gs.Variable) -> gs.Node:
+    require(_only_unpacked(norm), "all tokens are normalised anyway")
+    picked = feeding(ops.Pool(**{**ops.arguments(pool), "x": norm.inputs[0]}), f"{y.name}@sum", y.dtype, y.shape)
+    return ops.FinishNorm(**{**ops.arguments(norm), "x": picked, "layout": None})
+
+
+@rule(op.Unpack(op.FinishNorm().named("norm")))
+def finish_while_unpacking(norm: gs.Node) -> gs.Node:
+    require(len(norm.outputs[0].outputs) == 1, "the packed tokens are read too")
+    return ops.Unpack(**ops.arguments(norm))
+
+
 # In two rounds, so that an FC before a norm is absorbed before it could be folded.
 WRITERS, READERS = [defer], [read_deferred]
+AFTER_PACKING = [finish_after_pooling, finish_while_unpacking]

@@ -52,7 +52,7 @@ class Executor:
         inputs = [library.dense(feeds[name], dtype) for name, dtype in program.inputs.items()]
         shapes, like, stream = tuple([tuple(tensor.shape) for tensor, _ in inputs]), inputs[0][0], library.stream()
         with self._lock, self.device:
-            captured, is_padded = cuda.is_capturing(stream), staging.rounded(shapes) != shapes
+            captured, is_padded = cuda.is_capturing(stream), staging.pads_tensors(shapes)
             runner = staging if is_padded else program
             kinds = zip(runner.output_shapes(shapes), program.outputs.values(), strict=True)
             outputs = [library.empty(shape, dtype, like) for shape, dtype in kinds]

@@ -1,16 +1,19 @@
 """Runs a program on buffers of its own, so that its CUDA graphs serve callers' arrays wherever those lie."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from pipeline.plugins.plan import next_power_of_two
 from pipeline.runtime import cuda
 from pipeline.runtime.program import CACHED_SHAPES, Program, Shapes, offsets_of
 
 _FIRST_BYTES = 1 << 20
-_LENGTH_STEP = 16
+_LONGEST_STEP, _MOST_ADDED_TOKENS = 16, 128
 _MOST_ROUNDED_TOKENS = 4096  # beyond this, the kernels take longer than launching them one by one
+_MOST_COPIED_TOKENS = 1280  # padding GPU tensors takes copies, so it pays for fewer
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,8 @@ class Rounding:
     by_token: Collection[str]  # the outputs to cut back
 
     def length_for(self, batch: int, sequence: int) -> int:
-        rounded = -(-sequence // _LENGTH_STEP) * _LENGTH_STEP
+        step = min(max(_MOST_ADDED_TOKENS // next_power_of_two(batch), 1), _LONGEST_STEP)
+        rounded = -(-sequence // step) * step
         room = max([longest for most, longest in self.profiles if batch <= most])
         return min(rounded, room) if batch * rounded <= _MOST_ROUNDED_TOKENS else sequence
 
@@ -69,6 +73,10 @@ class Staging:
             return given
         length = self._rounding.length_for(*max(given))
         return tuple([(rows, length) for rows, _ in given])
+
+    def pads_tensors(self, given: Shapes) -> bool:
+        rounded = self.rounded(given)
+        return rounded != given and math.prod(max(rounded)) <= _MOST_COPIED_TOKENS
 
     def run_arrays(self, feeds: Mapping[str, np.ndarray], stream: int) -> dict[str, np.ndarray]:
         """With one copy to the GPU and one back."""

@@ -174,10 +174,15 @@ def read(places: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def publish() -> None:
+    """Any one lane may then hand on what the warp wrote, by a barrier or by `send`."""
+    _run("fence.proxy.async.shared::cta; bar.warp.sync -1;", ())
+
+
+@gluon.jit
 def send(source: gl.tensor, target: gl.tensor, barrier: gl.tensor, BYTES: gl.constexpr) -> None:
-    """Copies what this warp wrote to another block. The bytes count towards the barrier there."""
+    """Copies to another block, once for the warp. The bytes count towards the barrier there."""
     TEXT: gl.constexpr = _text(
-        "fence.proxy.async.shared::cta; bar.warp.sync -1;",
         _ELECTED,
         "@p cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [$2], [$1], $4, [$3];",
     )

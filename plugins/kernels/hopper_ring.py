@@ -208,16 +208,20 @@ def _add_parts(totals: gl.tuple, C: gl.constexpr) -> gl.tuple:
     gl.static_assert(2 * C.tile_m * PITCH <= C.stages * C.slabs * C.slab_bytes)
     outgoing, arrived = _stage(0, C) + band(C) * 8 * OF_WARP, _own(band(C), C)
     incoming = outgoing + 4 * OF_WARP
-    ptx.expect(arrived, OF_WARP)
-    ptx.cluster_sync()
-    places = outgoing + PITCH * gl.arange(0, 64, gl.SliceLayout(1, SENT))[:, None]
+    row, part = 16 * ptx.warp(), _seat(C)[1]
+    owner, target = row // C.own_rows, incoming + (part * C.own_rows + row % C.own_rows) * PITCH
+    source = gl.where(owner == part, target, outgoing + row * PITCH)
+    places = source + PITCH * (gl.arange(0, 64, gl.SliceLayout(1, SENT))[:, None] % 16)
     places += 4 * gl.arange(0, C.chunk, gl.SliceLayout(0, SENT))[None, :]
+    ptx.cluster_sync()
     for chunk in gl.static_range(len(totals)):
         ptx.write(totals[chunk], places + 4 * chunk * C.chunk)
-    row = 16 * ptx.warp()
-    owner = row // C.own_rows
-    target = incoming + (_seat(C)[1] * C.own_rows + row % C.own_rows) * PITCH
-    ptx.send(outgoing + row * PITCH, ptx.in_block(target, owner), ptx.in_block(arrived, owner), OF_WARP)
+    ptx.publish()
+    if owner == part:
+        ptx.arrive(arrived, ptx.lane() == 0, "cta")
+    else:  # as many warps send to this block as it has that send
+        ptx.expect(arrived, OF_WARP)
+        ptx.send(source, ptx.in_block(target, owner), ptx.in_block(arrived, owner), OF_WARP)
 
     kept = incoming + PITCH * gl.arange(0, C.own_rows, gl.SliceLayout(1, KEPT))[:, None]
     kept += 4 * gl.arange(0, C.chunk, gl.SliceLayout(0, KEPT))[None, :]

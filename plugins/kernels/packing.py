@@ -80,6 +80,13 @@ def group_of(layout: tl.tensor, group: tl.tensor, extent: tl.tuple) -> tuple:
 
 
 @triton.jit
+def positions_of(sequence: tl.tensor, TOKENS: tl.constexpr) -> tuple:
+    """This block's sequence and positions, where each block has TOKENS of them."""
+    blocks = tl.cdiv(sequence, TOKENS)
+    return tl.program_id(0) // blocks, tl.program_id(0) % blocks * TOKENS + tl.arange(0, TOKENS)
+
+
+@triton.jit
 def locate(layout: tl.tensor, b: tl.tensor, position: tl.tensor, sequence: tl.tensor) -> tuple:
     """For some positions of sequence b: their rows, whether they have one, and whether they are real."""
     start, length, keys = span_of(layout, b, sequence)
@@ -194,9 +201,7 @@ def unpack(
 ) -> None:
     """Copies some columns of each real token to its padded place, in y's type."""
     await_inputs(DEPENDENT)
-    blocks = tl.cdiv(sequence, TOKENS)
-    b = tl.program_id(0) // blocks
-    position = tl.program_id(0) % blocks * TOKENS + tl.arange(0, TOKENS)
+    b, position = positions_of(sequence, TOKENS)
     row, _, real = locate(layout, b, position, sequence)
     for first in range(0, COLUMNS, BLOCK):
         column = first + tl.arange(0, BLOCK)[None, :]

@@ -45,7 +45,8 @@ def _hopper(call: Call, size: int, follows_own_kernel: bool, keys: int, stages: 
         "C": config,
     }
     grid = batch * sequence.ceil_div(_QUERIES) * heads
-    return Launch("hopper_attention.attend", grid, arguments)
+    # With two stages, five blocks fit a multiprocessor if their registers do.
+    return Launch("hopper_attention.attend", grid, arguments, registers=96 if stages == 2 else None)
 
 
 def _portable(call: Call, size: int) -> Launch:

@@ -30,7 +30,7 @@ HOPPER_SHAPES = [
     *((128, n, 64) for n in (96, 128, 160, 192, 224, 256)),
     *((128, n, 64, 1, 2) for n in (96, 192)),
     *((128, n, 64, 1, 2, 2) for n in (128, 192)),
-    *((192, n, 64) for n in (160, 192)),
+    *((192, n, 64) for n in (128, 160, 192)),
 ]
 
 
@@ -156,7 +156,13 @@ def _microseconds(problem: Problem, tile: Tile, rows: int) -> float:
     products = sum(limit**6 for limit in limits) ** (1 / 6) * depth * 1e-6
 
     each = 1.69e-4 if problem.adds_skip and alone else 1.21e-4 if problem.activation == "none" else 1.57e-4
-    epilogue = tile.m * tile.n / tile.parts * each * (1.24 if tile.bands == 1 else 1)
+    epilogue = (
+        tile.m
+        * tile.n
+        / tile.parts
+        * each
+        * (1.24 if tile.bands == 1 else 1.3 if tile.bands == 3 and problem.adds_skip else 1)
+    )
     exposed = 1 if tile.takers == 1 else 0.93 if problem.adds_skip else 0.44
     later_tiles = (_ceil_div(blocks, _PROCESSORS) - 1) * max(products + exposed * epilogue, (products + epilogue) / 2)
     adding_parts = 0.39 + tile.m * tile.n * 2.34e-4 if tile.parts > 1 else 0

@@ -52,7 +52,15 @@ def _copy(call: Call, first_column: int, columns: int, fill: float) -> list[Laun
 
 
 def unpack(call: Call) -> list[Launch]:
-    return _copy(call, 0, call.y.width, 0)
+    if "gamma" not in call.inputs:
+        return _copy(call, 0, call.y.width, 0)
+    (batch, sequence), block = map(Expr.of, call.y.shape[:2]), next_power_of_two(call.y.width)
+    tokens = max(1024 // block, 1)
+    sizes = {"WIDTH": call.y.width, "EPSILON": call.attributes["epsilon"], "TOKENS": tokens, "BLOCK": block}
+    arguments = {**call.buffers("x", "gamma", "beta", "layout"), "y": call.y, "sequence": sequence, **sizes}
+    return [
+        Launch("norm.finish_and_unpack", batch * sequence.ceil_div(tokens), arguments, _warps_for(tokens * block, 16))
+    ]
 
 
 def span_logits(call: Call) -> list[Launch]:
@@ -62,7 +70,7 @@ def span_logits(call: Call) -> list[Launch]:
 def embedding(call: Call) -> list[Launch]:
     batch, sequence = map(Expr.of, call.inputs["input_ids"].shape)
     block = next_power_of_two(call.y.width)
-    tokens = max(2048 // block, 1)
+    tokens = max(1024 // block, 1)
 
     def stride_of(role: str) -> Expr:
         """Zero where one row of ids serves the whole batch."""
