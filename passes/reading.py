@@ -98,7 +98,7 @@ def _check_plugin(node: gs.Node, opset: int) -> None:
         raise ValueError("its operands are not its op's")
     for name, default in kind.attributes.items():
         value = node.attrs.get(name)  # one with no default is optional, and only `build` sets it
-        if not isinstance(value, (gs.Constant | int | None) if default is None else type(default)):
+        if not isinstance(value, (gs.Constant | int | float | None) if default is None else type(default)):
             raise TypeError(f"its {name} is missing, or has another type")
         if (isinstance(value, str) and not value.isidentifier()) or (name == "num_heads" and value < 1):
             raise ValueError(f"its {name} has no meaning")

@@ -16,6 +16,15 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {reason}"))
 
 
+@pytest.fixture
+def torch():
+    """For tests that pass CUDA tensors."""
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA")
+    return torch
+
+
 @pytest.fixture(scope="session")
 def bert_folder(tmp_path_factory):
     return models.save(tmp_path_factory.mktemp("bert"))

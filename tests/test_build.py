@@ -19,7 +19,7 @@ import triton
 
 from pipeline import BertfuseError, Session, files
 from pipeline.backends import open_engine, tensorrt
-from pipeline.build import build
+from pipeline.build import build, build_into, engine_folder
 from pipeline.manifest import Manifest
 from pipeline.passes import lowering
 from pipeline.passes.model import constants
@@ -248,3 +248,16 @@ def test_timing_cache_chooses_tiles_without_a_gpu(tmp_path):
     path.write_text("someone else's file")
     with pytest.raises(BertfuseError, match="not a bertfuse timing cache"):
         TimingCache(path, tuning=True)
+
+
+@pytest.mark.parametrize(("width", "heads"), [(64, 2), (312, 12)])
+def test_hidden_states_are_normalised_while_unpacked(width, heads, tmp_path):
+    model, feeds = encoder(width, heads), feeds_for(["11100", "00111", "10101"])
+    with engine_folder(tmp_path / "engine") as folder:
+        build_into(folder, model, None, Settings(backend="direct", arch="sm_80", batch_size=(3,), sequence_length=(8,)))
+    lowered = read_model(tmp_path / "engine" / "lowered.onnx")
+    (unpack,) = (node for node in lowered.graph.nodes if node.op == "Unpack")
+    assert unpack.i().op == "FCSkip"
+    found = reference(lowering.as_reference(lowered), feeds)
+    for name, wanted in reference(model, feeds).items():
+        assert_close(found[name], wanted, feeds["attention_mask"])

@@ -44,14 +44,6 @@ def session(engine):
         yield session
 
 
-@pytest.fixture
-def torch():
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
-    return torch
-
-
 def assert_right(model, feeds, found):
     for name, wanted in reference(model, feeds).items():
         assert_close(found[name], wanted, feeds["attention_mask"])

@@ -40,14 +40,6 @@ def session(engine):
         yield session
 
 
-@pytest.fixture
-def torch():
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("this PyTorch has no CUDA")
-    return torch
-
-
 def request_for(mask, seed=0):
     feeds = feeds_for(mask, seed)
     return feeds | {"token_type_ids": feeds["input_ids"] % 2}

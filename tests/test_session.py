@@ -8,6 +8,7 @@ from pipeline import BertfuseError, Session
 from pipeline.manifest import Manifest
 from pipeline.runtime import cuda
 from pipeline.runtime.graphs import CAPACITY, GraphCache
+from pipeline.runtime.staging import Rounding
 
 IDS, MASK = np.array([[5, 6, 7], [8, 9, 0]]), np.array([[1, 1, 1], [1, 1, 0]])
 FEEDS = {"input_ids": IDS, "attention_mask": MASK, "token_type_ids": 1 - MASK}
@@ -95,3 +96,10 @@ def test_graph_cache_is_bounded_and_ignores_passing_shapes():
         kept = [shape for shape in range(1000) if ask(shape)]
     assert len(kept) == len(captured) == CAPACITY
     assert [ask("popular") for _ in range(200)][-1] == ["popular"]
+
+
+@pytest.mark.parametrize(
+    ("batch", "sequence", "padded"), [(1, 20, 32), (8, 17, 32), (17, 77, 80), (50, 20, 20), (1, 97, 100), (60, 99, 99)]
+)
+def test_small_requests_are_padded_a_little_and_within_the_profile(batch, sequence, padded):
+    assert Rounding([(64, 100)], []).length_for(batch, sequence) == padded

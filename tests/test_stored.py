@@ -1,6 +1,6 @@
 """What users stored with a release opens in every later one. Never regenerate an archive: add one for a new format.
 
-Each holds a one-layer classifier with random weights: its export, fused file, FP8 engine and calibration cache.
+Each holds a one-layer classifier with random weights: its export, fused file, 8-bit engine and calibration cache.
 """
 
 import platform
@@ -11,6 +11,7 @@ import pytest
 
 import pipeline
 from pipeline.inspection import inspect
+from pipeline.manifest import Manifest
 from pipeline.validate import validate
 
 
@@ -29,6 +30,10 @@ def test_engine_folder_validates_and_answers(stored):
 
 @pytest.mark.parametrize("name", ["fused.onnx", "model.onnx"])
 def test_model_builds_with_its_calibration_cache(stored, name):
-    settings = {"precision": "fp8", "calib_path": str(stored / "calibration.json"), "backend": "direct"}
+    settings = {
+        "precision": Manifest.load(stored / "engine").precision,
+        "calib_path": str(stored / "calibration.json"),
+        "backend": "direct",
+    }
     folder = pipeline.compile(stored / name, stored / "new", batch_size=2, **settings)
     assert inspect(folder)["plugin_nodes"] == inspect(stored / "engine")["plugin_nodes"]

@@ -28,27 +28,6 @@ def _fetch(source: tma.tensor_descriptor, ring: gl.tuple, span: gl.tuple, chunk:
 
 
 @gluon.jit
-def _mix(state: gl.tuple, operands: gl.tuple, left: gl.tensor, KEYS: gl.constexpr, C: gl.constexpr) -> tuple:
-    """Takes the first KEYS of a chunk into the running softmax. `left` keys of the sequence remain."""
-    SCORES: gl.constexpr = mma_layout(KEYS)
-    MIXED: gl.constexpr = mma_layout(C.size)
-    BY_ROW: gl.constexpr = gl.SliceLayout(1, MIXED)
-    FACTOR: gl.constexpr = C.scale * LOG2_E
-    highest, weight, mixed = state
-    q, k, v = operands
-    across = k.reshape((C.keys, C.size)).slice(0, KEYS).permute((1, 0))
-    scores = warpgroup_mma(q, across, gl.zeros([C.queries, KEYS], gl.float32, SCORES), use_acc=False)
-    if left < KEYS:
-        scores = gl.where(gl.arange(0, KEYS, gl.SliceLayout(0, SCORES))[None, :] < left, scores, float("-inf"))
-    raised = gl.maximum(highest, gl.convert_layout(gl.max(scores, 1), BY_ROW) * FACTOR)
-    shares = gl.exp2(scores * FACTOR - gl.convert_layout(raised, gl.SliceLayout(1, SCORES))[:, None])
-    fading = gl.exp2(highest - raised)
-    weight = weight * fading + gl.convert_layout(gl.sum(shares, 1), BY_ROW)
-    shares = gl.convert_layout(shares.to(q.dtype), gl.DotOperandLayout(0, MIXED, 2))
-    return raised, weight, warpgroup_mma(shares, v.reshape((C.keys, C.size)).slice(0, KEYS), mixed * fading[:, None])
-
-
-@gluon.jit
 def attend(
     queries: tma.tensor_descriptor,
     keys_and_values: tma.tensor_descriptor,
@@ -59,7 +38,9 @@ def attend(
     C: gl.constexpr,
     DEPENDENT: gl.constexpr,
 ) -> None:
+    SCORES: gl.constexpr = mma_layout(C.keys)
     MIXED: gl.constexpr = mma_layout(C.size)
+    FACTOR: gl.constexpr = C.scale * LOG2_E
     arrived = hopper.barriers(C.stages + 1)
     q, q_arrived = hopper.buffers(queries, 1).index(0), arrived.index(C.stages)
     k, v = hopper.buffers(keys_and_values, C.stages), hopper.buffers(keys_and_values, C.stages)
@@ -82,23 +63,32 @@ def attend(
         for ahead in gl.static_range(C.stages):
             _fetch(keys_and_values, ring, span, ahead, C)
 
-        highest = gl.full([C.queries], -1e30, gl.float32, gl.SliceLayout(1, MIXED))
-        weight = gl.zeros([C.queries], gl.float32, gl.SliceLayout(1, MIXED))
+        highest = gl.full([C.queries], -1e30, gl.float32, gl.SliceLayout(1, SCORES))
+        weight = gl.zeros([C.queries], gl.float32, gl.SliceLayout(1, SCORES))
         mixed = gl.zeros([C.queries, C.size], gl.float32, MIXED)
         mbarrier.wait(q_arrived, 0)
         for chunk in range(gl.cdiv(keys, C.keys)):
             stage = chunk % C.stages
             mbarrier.wait(arrived.index(stage), chunk // C.stages & 1)
-            operands = (q.reshape((C.queries, C.size)), k.index(stage), v.index(stage))
-            if keys - chunk * C.keys > C.keys // 2:
-                highest, weight, mixed = _mix((highest, weight, mixed), operands, keys - chunk * C.keys, C.keys, C)
-            else:
-                highest, weight, mixed = _mix((highest, weight, mixed), operands, keys - chunk * C.keys, C.keys // 2, C)
+            across = k.index(stage).reshape((C.keys, C.size)).permute((1, 0))
+            blank = gl.zeros([C.queries, C.keys], gl.float32, SCORES)
+            scores = warpgroup_mma(q.reshape((C.queries, C.size)), across, blank, use_acc=False)
+            if (chunk + 1) * C.keys > keys:
+                key = chunk * C.keys + gl.arange(0, C.keys, gl.SliceLayout(0, SCORES))
+                scores = gl.where((key < keys)[None, :], scores, float("-inf"))
+            raised = gl.maximum(highest, gl.max(scores, 1) * FACTOR)
+            shares = gl.exp2(scores * FACTOR - raised[:, None])
+            fading = gl.exp2(highest - raised)
+            weight, highest = weight * fading + gl.sum(shares, 1), raised
+            mixed *= gl.convert_layout(fading, gl.SliceLayout(1, MIXED))[:, None]
+            shares = gl.convert_layout(shares.to(queries.dtype), gl.DotOperandLayout(0, MIXED, 2))
+            mixed = warpgroup_mma(shares, v.index(stage).reshape((C.keys, C.size)), mixed)
             if (chunk + C.stages) * C.keys < keys:
                 hopper.sync()
                 _fetch(keys_and_values, ring, span, chunk + C.stages, C)
 
-        mixed *= (1.0 / gl.where(weight == 0, 1.0, weight))[:, None]  # a sequence with no key gives zeros
+        share = 1.0 / gl.where(weight == 0, 1.0, weight)  # a sequence with no key gives zeros
+        mixed *= gl.convert_layout(share, gl.SliceLayout(1, MIXED))[:, None]
         staging = q if y_scale is None else hopper.buffers(y, 1).index(0)
         hopper.sync()
         column = head * C.size + gl.arange(0, C.size, gl.SliceLayout(0, MIXED))[None, :]

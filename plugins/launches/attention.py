@@ -45,8 +45,7 @@ def _hopper(call: Call, size: int, follows_own_kernel: bool, keys: int, stages: 
         "C": config,
     }
     grid = batch * sequence.ceil_div(_QUERIES) * heads
-    # With two stages, five blocks fit a multiprocessor if their registers do.
-    return Launch("hopper_attention.attend", grid, arguments, registers=96 if stages == 2 else None)
+    return Launch("hopper_attention.attend", grid, arguments)
 
 
 def _portable(call: Call, size: int) -> Launch:
