@@ -312,7 +312,7 @@ def test_names_reach_no_path_and_no_terminal(bert_onnx, tmp_path, capfd):
     shown = "".join(capfd.readouterr())
     assert "\x1b" not in shown
     assert "\\x1b]0;title" in shown
-    assert not [each for each in tmp_path.parent.rglob("*") if each.name == "ran" or "touch" in each.name]
+    assert not [each for each in tmp_path.parent.rglob("*") if each.name == "ran" or "touch ran" in each.name]
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def _only_unpacked(norm: gs.Node) -> bool:
 @rule(op.Pool(op.FinishNorm().named("norm")).named("pool"))
 def finish_after_pooling(norm: gs.Node, pool: gs.Node, y: gs.Variable) -> gs.Node:
     require(_only_unpacked(norm), "all tokens are normalised anyway")
-    picked = feeding(ops.Pool(**{**ops.arguments(pool), "x": norm.inputs[0]}), f"{y.name}@sum", y.dtype, y.shape)
+    picked = feeding(ops.Pool(**{**ops.arguments(pool), "x": norm.inputs[0]}), f"sum for {y.name}", y.dtype, y.shape)
     return ops.FinishNorm(**{**ops.arguments(norm), "x": picked, "layout": None})
 
 

@@ -59,7 +59,8 @@ def planned(launches, shapes):
         if not isinstance(value, Tiles):
             return [[size(value)]]
         strides = [stride * value.buffer.dtype.itemsize for stride in value.strides]
-        first, *rest = list(zip(map(size, value.shape), next(boxes), strides, strict=True))[::-1]
+        box = map(min, next(boxes), value.block)
+        first, *rest = list(zip(map(size, value.shape), box, strides, strict=True))[::-1]
         described = [*words(value.buffer, boxes)[0], *first[:2], *(word for axis in rest for word in axis)]
         return [described, *([size(each)] for each in (*value.shape, *value.strides))]
 
@@ -68,7 +69,8 @@ def planned(launches, shapes):
             boxes = (descriptor["box"] for descriptor in binary.descriptors)
             arguments = [each for name in binary.parameters for each in words(launch.arguments[name], boxes)]
             arguments += [[0]] * (binary.parameter_count - len(arguments))
-            yield binary.entry.encode(), size(launch.grid), binary.threads, binary.shared_bytes, True, STREAM, arguments
+            shared_bytes = binary.shared_bytes + -(-launch.tail // 1024) * 1024
+            yield binary.entry.encode(), size(launch.grid), binary.threads, shared_bytes, True, STREAM, arguments
 
 
 def launches_follow_the_plan(library, driver, cases):
