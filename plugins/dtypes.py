@@ -37,6 +37,7 @@ SPELLINGS: dict[np.dtype, Spelling] = {
 }
 PRECISIONS: dict[str, np.dtype] = {"fp16": FLOAT16, "bf16": BFLOAT16, "fp32": FLOAT32, "fp8": FLOAT16, "int8": FLOAT16}
 EIGHT_BITS: dict[str, np.dtype] = {"fp8": FLOAT8, "int8": INT8}  # what the GEMMs of these precisions read
+TENSOR_TYPES = SPELLINGS.keys() - EIGHT_BITS.values()  # what a plugin's own inputs and output may be
 
 
 def dtype_of(tensor: gs.Tensor) -> np.dtype:

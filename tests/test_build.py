@@ -261,3 +261,11 @@ def test_hidden_states_are_normalised_while_unpacked(width, heads, tmp_path):
     found = reference(lowering.as_reference(lowered), feeds)
     for name, wanted in reference(model, feeds).items():
         assert_close(found[name], wanted, feeds["attention_mask"])
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.uint8, np.int8])
+def test_mask_of_one_byte_is_cast_before_the_plugins(dtype):
+    b = Builder()
+    model = b.model(y=b.layer(b.embedding(64), 2, b.input("attention_mask", dtype)))
+    (pack,) = (node for node in lowering.lower(model, FLOAT16).model.graph.nodes if node.op == "Pack")
+    assert pack.inputs[0].dtype == np.int32

@@ -6,7 +6,7 @@ from pipeline.passes.graph import READS_ONLY_SHAPE, change, is_output, redirect,
 from pipeline.passes.match import is_constant
 from pipeline.passes.rewrite import Declined, feeding, require
 from pipeline.plugins import ops
-from pipeline.plugins.dtypes import INT32, PRECISIONS, SPELLINGS, dtype_of
+from pipeline.plugins.dtypes import INT32, PRECISIONS, TENSOR_TYPES, dtype_of
 
 _ATTENTIONS = (ops.QKVToContext, ops.FCQKVToContext)
 _DATA_ROLES = ("x", "qkv", "skip")
@@ -56,7 +56,7 @@ def _trace(graph: gs.Graph, embedding: gs.Node, mask: gs.Tensor) -> tuple[list[g
             packed[y.name] = y
     outputs = [tensor for tensor in packed.values() if is_output(graph, tensor)]
     for tensor in outputs:
-        known = dtype_of(tensor) in SPELLINGS and tensor.shape and _width(tensor)
+        known = dtype_of(tensor) in TENSOR_TYPES and tensor.shape and _width(tensor)
         require(known, f"the type or width of '{tensor.name}' is not one that can be unpacked")
     return nodes, outputs
 

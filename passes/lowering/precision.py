@@ -8,7 +8,7 @@ from pipeline.passes.graph import cast, is_output, made_by, original_name, redir
 from pipeline.passes.match import is_constant, op, var
 from pipeline.passes.rewrite import require, rule
 from pipeline.plugins import ops
-from pipeline.plugins.dtypes import FLOAT32, INT32, PRECISIONS, SPELLINGS, dtype_of, type_code
+from pipeline.plugins.dtypes import FLOAT32, INT32, PRECISIONS, TENSOR_TYPES, dtype_of, type_code
 from pipeline.plugins.errors import BertfuseError
 
 # These write any float type as cheaply as their own.
@@ -61,9 +61,9 @@ def _is_mask(tensor: gs.Tensor, node: gs.Node) -> bool:
 
 
 def cast_unsupported_inputs(graph: gs.Graph) -> None:
-    """TensorRT gives a plugin no bool or uint8 tensor."""
+    """TensorRT gives a plugin no bool or uint8 tensor, and takes an int8 one for a quantised float."""
     for tensor in {t.name: t for node in graph.nodes if ops.is_plugin(node) for t in node.inputs}.values():
-        if dtype_of(tensor) not in SPELLINGS:
+        if dtype_of(tensor) not in TENSOR_TYPES:
             wide = twin(tensor, "int32", INT32)
             redirect(tensor, wide, list(filter(ops.is_plugin, tensor.outputs)))
             graph.nodes.append(cast(tensor, wide, INT32))
