@@ -35,7 +35,8 @@ def _calibrate(fused: Model, model: Model, digest: str, settings: Settings, show
 
 def _calibration(fused: Model, model: Model, settings: Settings, show: calibration.Show) -> Calibration:
     """New examples replace the cache of the same model and precision."""
-    cache, digest = Path(settings.calib_path) if settings.calib_path else None, calibration_cache.digest_of(fused)
+    cache = Path(settings.calib_path) if settings.calib_path else None
+    digest = calibration_cache.digest_of(fused) if cache else ""
     result = calibration_cache.read(cache, digest, model) if cache and cache.exists() else None
     if result and result.precision != settings.precision:
         raise BertfuseError(f"the calibration cache {cache} is for --{result.precision}: name another file")

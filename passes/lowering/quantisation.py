@@ -77,13 +77,13 @@ def _steps(kernel: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return np.maximum(np.abs(kernel).max(1), 1e-20) / np.float32(_LARGEST[dtype])
 
 
-def _rounded(kernel: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    scaled = np.ascontiguousarray(kernel / _steps(kernel, dtype)[:, None]).clip(-_LARGEST[dtype], _LARGEST[dtype])
+def _rounded(kernel: np.ndarray, steps: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    scaled = np.ascontiguousarray(kernel / steps[:, None]).clip(-_LARGEST[dtype], _LARGEST[dtype])
     return (scaled.round() if dtype == INT8 else scaled).astype(dtype)
 
 
 def fp8(kernel: np.ndarray) -> np.ndarray:
-    return _rounded(kernel, FLOAT8).view(INT32)
+    return _rounded(kernel, _steps(kernel, FLOAT8), FLOAT8).view(INT32)
 
 
 def _to_fp8(node: gs.Node, scale: gs.Constant, fold: Folder) -> None:
@@ -96,7 +96,8 @@ def _to_int8(node: gs.Node, grid: gs.Constant) -> None:
     """The grid's factors go into the kernel, and its offsets into the bias."""
     operands, (factors, offsets) = ops.operands(node), grid.values.reshape(2, -1)
     smoothed = operands["kernel"].values / factors
-    kernel, steps = _rounded(smoothed, INT8), _steps(smoothed, INT8)
+    steps = _steps(smoothed, INT8)
+    kernel = _rounded(smoothed, steps, INT8)
     bias = operands["bias"].values - steps * (kernel @ offsets.astype(np.float64))
     weights = {"kernel": kernel.view(INT32), "kernel_scale": steps, "bias": bias.astype(FLOAT32)}
     change(node, x_grid=grid, **{role: gs.Constant(f"{node.name}_{role}", values) for role, values in weights.items()})

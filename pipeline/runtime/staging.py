@@ -1,5 +1,6 @@
 """Runs a program on buffers of its own, so that its CUDA graphs serve callers' arrays wherever those lie."""
 
+import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,10 @@ class Rounding:
         room = max([longest for most, longest in self.profiles if batch <= most])
         return min(rounded, room) if batch * rounded <= _MOST_ROUNDED_TOKENS else sequence
 
+    def shapes_for(self, given: Shapes) -> Shapes:
+        length = self.length_for(*max(given))
+        return tuple([(rows, length) for rows, _ in given])
+
 
 @dataclass(frozen=True)
 class _Layout:
@@ -44,7 +49,8 @@ class _Layout:
 
 class Staging:
     def __init__(self, program: Program, device: cuda.Device, rounding: Rounding | None = None) -> None:
-        self._program, self._device, self._rounding = program, device, rounding
+        self._program, self._device = program, device
+        self.rounded = functools.lru_cache(CACHED_SHAPES)(rounding.shapes_for if rounding else lambda given: given)
         self._dtypes = [*program.inputs.values(), *program.outputs.values()]
         self._by_token = [bool(rounding and name in rounding.by_token) for name in program.outputs]
         self._reserve(_FIRST_BYTES)
@@ -67,12 +73,6 @@ class Staging:
             self._layouts.clear()
         self._layouts[shapes] = _Layout(shapes, addresses, views[:count], views[count:], offsets[count], offsets[-1])
         return self._layouts[shapes]
-
-    def rounded(self, given: Shapes) -> Shapes:
-        if self._rounding is None:
-            return given
-        length = self._rounding.length_for(*max(given))
-        return tuple([(rows, length) for rows, _ in given])
 
     def pads_tensors(self, given: Shapes) -> bool:
         rounded = self.rounded(given)
