@@ -87,6 +87,11 @@ class Signature:
         outputs = [tensor.name for tensor in graph.outputs]
         return Signature(list(map(_describe, graph.inputs)), outputs, longest_sequence(graph), unpadded, packs)
 
+    @property
+    def takes_padding(self) -> bool:
+        """Whether a request may be made longer on its caller's behalf."""
+        return self.ignores_padding and all(list(each.shape[1:]) == [None] for each in self.inputs)
+
     def shapes_at(self, batch: int, sequence: int) -> dict[str, tuple[int, ...]]:
         return {each.name: each.shape_at(batch, sequence) for each in self.inputs}
 

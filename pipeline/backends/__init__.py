@@ -43,7 +43,5 @@ def open_engine(folder: Path, manifest: Manifest, device: cuda.Device) -> Execut
         else:
             stages = [tensorrt.load(folder, manifest, device)]
         signature = manifest.signature
-        may_pad = signature.ignores_padding and all(list(each.shape[1:]) == [None] for each in signature.inputs)
-        return Executor(
-            stages, signature.outputs, device, Rounding(manifest.profiles, signature.unpadded) if may_pad else None
-        )
+        rounding = Rounding(manifest.profiles, signature.unpadded) if signature.takes_padding else None
+        return Executor(stages, signature.outputs, device, rounding)

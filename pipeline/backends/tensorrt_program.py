@@ -12,7 +12,7 @@ from pipeline.manifest import Manifest
 from pipeline.plugins.dtypes import BFLOAT16
 from pipeline.runtime import cuda
 from pipeline.runtime.graphs import Graph, GraphCache
-from pipeline.runtime.program import CACHED_SHAPES, Shapes, offsets_of
+from pipeline.runtime.program import ByShapes, Shapes, offsets_of
 
 # A graph needs fixed addresses, so tensors are copied in and out. Past this size that costs more than it saves.
 _MOST_BYTES_TO_COPY = 4 << 20
@@ -42,7 +42,7 @@ class TensorRTProgram:
         # A context that a graph uses must not change, so shapes are worked out by contexts that never run.
         self._idle_contexts = [self._new_context(profile) for profile in range(len(self._profiles))]
         self._captured_by_callers: set[Any] = set()
-        self._output_shapes: dict[Shapes, Shapes] = {}
+        self._output_shapes = ByShapes[Shapes]()
         self._replays: GraphCache[_Replay] = GraphCache()
 
     def _dtype(self, name: str) -> np.dtype:
@@ -89,8 +89,6 @@ class TensorRTProgram:
             found = tuple(tuple(context.get_tensor_shape(name)) for name in self.outputs)
             for name, shape in zip(self.outputs, found, strict=True):
                 self._require(-1 not in shape, f"tell the shape of '{name}' before a run: use --backend direct")
-            if len(self._output_shapes) >= CACHED_SHAPES:
-                self._output_shapes.clear()
             self._output_shapes[shapes] = found
         return self._output_shapes[shapes]
 

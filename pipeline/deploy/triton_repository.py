@@ -37,8 +37,8 @@ def _target_at(path: Path) -> Target:
 def _outputs_by_token(target: Target) -> Sequence[str] | None:
     """None if a request may not be padded: by the backend's rules, or because its answer could change."""
     signature = target.signature if target.manifest else Signature.of(lowering.lower(target.model, FLOAT32).model.graph)
-    free = all(list(each.shape) == [None, None] for each in signature.inputs)
-    return signature.unpadded if signature.ignores_padding and free and not is_plan(target) else None
+    merges = signature.takes_padding and not signature.fixed(0) and not is_plan(target)
+    return signature.unpadded if merges else None
 
 
 def _require_replaceable(folder: Path) -> None:

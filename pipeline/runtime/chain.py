@@ -12,7 +12,7 @@ from pipeline.plugins.dtypes import dtype_of
 from pipeline.runtime import cuda
 from pipeline.runtime.blueprint import Blueprint
 from pipeline.runtime.graphs import Graph, GraphCache
-from pipeline.runtime.program import CACHED_SHAPES, Shapes, offsets_of
+from pipeline.runtime.program import CACHED_SHAPES, ByShapes, Shapes, offsets_of
 
 _SHORTEST_GRAPH = 4  # nodes
 _GARBAGE = 0xFF  # NaN in every float type. TensorRT clears no memory, so no kernel may count on that.
@@ -68,7 +68,7 @@ class Chain:
         self._point({name: self._weights.address + offset for name, offset in zip(weights, offsets, strict=False)})
         self._largest: Shapes = tuple((0,) * len(tensor.shape) for tensor in inputs)
         self._shapes: Shapes | None = None
-        self._fitting: set[Shapes] = set()  # some shapes that there is room for
+        self._fitting = ByShapes[None]()  # some shapes that there is room for
 
     def _point(self, addresses: dict[str, int]) -> None:
         for slot, tensor in enumerate(self._blueprint.slots):
@@ -76,8 +76,6 @@ class Chain:
 
     def reserve(self, shapes: Shapes) -> None:
         """Makes room for these shapes and all smaller ones."""
-        if len(self._fitting) >= CACHED_SHAPES:
-            self._fitting.clear()
         largest = tuple([tuple(map(max, new, old)) for new, old in zip(shapes, self._largest, strict=True)])
         if largest != self._largest:
             offsets, workspaces, end = self._blueprint.place(largest, self._output_tensors)
@@ -89,7 +87,7 @@ class Chain:
             self._largest = largest
             self._whole_graphs: GraphCache[Graph] = GraphCache()
             self._inner_graphs: GraphCache[dict[int, Graph]] = GraphCache()
-        self._fitting.add(shapes)
+        self._fitting[shapes] = None
 
     def _enqueue(self, first: int, count: int, stream: int) -> None:
         self._library.enqueue(self._first_step + first * host.STEP.itemsize, count, stream)

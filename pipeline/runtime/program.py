@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,17 @@ Shape = tuple[int, ...]
 Shapes = tuple[Shape, ...]
 
 CACHED_SHAPES = 4096
+
+Known = TypeVar("Known")
+
+
+class ByShapes(dict[Shapes, Known]):
+    """A cache that starts afresh when it is full. A method's lru_cache would keep its owner's GPU memory alive."""
+
+    def __setitem__(self, shapes: Shapes, value: Known) -> None:
+        if len(self) >= CACHED_SHAPES:
+            self.clear()
+        super().__setitem__(shapes, value)
 
 
 class Program(Protocol):

@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline.plugins.plan import next_power_of_two
 from pipeline.runtime import cuda
-from pipeline.runtime.program import CACHED_SHAPES, Program, Shapes, offsets_of
+from pipeline.runtime.program import CACHED_SHAPES, ByShapes, Program, Shapes, offsets_of
 
 _FIRST_BYTES = 1 << 20
 _LONGEST_STEP, _MOST_ADDED_TOKENS = 16, 128
@@ -56,7 +56,7 @@ class Staging:
         self._reserve(_FIRST_BYTES)
 
     def _reserve(self, size: int) -> None:
-        self._layouts: dict[Shapes, _Layout] = {}
+        self._layouts = ByShapes[_Layout]()
         self._host, self.memory = cuda.PinnedMemory(self._device, size), cuda.Memory(self._device, size)
 
     def _layout_for(self, shapes: Shapes) -> _Layout:
@@ -69,8 +69,6 @@ class Staging:
         places = zip(every, self._dtypes, offsets, strict=False)
         views = [np.ndarray(shape, dtype, self._host.bytes, offset) for shape, dtype, offset in places]
         addresses = [self.memory.address + offset for offset in offsets[:-1]]
-        if len(self._layouts) >= CACHED_SHAPES:
-            self._layouts.clear()
         self._layouts[shapes] = _Layout(shapes, addresses, views[:count], views[count:], offsets[count], offsets[-1])
         return self._layouts[shapes]
 
