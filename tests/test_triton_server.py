@@ -23,6 +23,7 @@ from pipeline.deploy.triton_repository import package
 
 grpc = pytest.importorskip("tritonclient.grpc")
 ROOT = Path(__file__).parent.parent
+STORED = ROOT / "tests/stored/triton/format-1.tar.xz"  # never regenerate it: add one for a new format
 LENGTHS = (1, 5, 17, 33, 8, 64)
 
 
@@ -90,6 +91,7 @@ def server(bert_engine, bert_onnx, unmasked_mean, tmp_path_factory):
         config = config_in(folder := package(source, work / "made"))
         config.dynamic_batching.max_queue_delay_microseconds = 1_000_000
         (folder / "config.pbtxt").write_text(str(config))
+    shutil.unpack_archive(STORED, work / "made", filter="data")
     with serving((work / "made").rename(work / "moved"), work) as running:
         yield running
 
@@ -125,6 +127,19 @@ def test_requests_of_different_lengths_run_as_one_batch(model, tolerance, server
     requests = [*map(request_of, LENGTHS), request_of(12, rows=2)]
     assert_equal_to_solo_runs(ask_at_once(client, model, requests), requests, bert_onnx, tolerance)
     assert executions(client, model) == before + 1
+
+
+def test_stored_model_is_served(server, tmp_path):
+    shutil.unpack_archive(STORED, tmp_path, filter="data")
+    requests = [request_of(4), request_of(9)]
+    assert_equal_to_solo_runs(
+        ask_at_once(server[0], "stored", requests), requests, tmp_path / "stored/1/fused.onnx", 1e-4
+    )
+
+
+def test_stored_model_is_known_as_untouched(bert_onnx, tmp_path):
+    shutil.unpack_archive(STORED, tmp_path, filter="data")
+    assert config_in(package(bert_onnx, tmp_path, "stored")).output[0].name == "last_hidden_state"
 
 
 @pytest.mark.gpu
