@@ -1,8 +1,9 @@
 """Times engines beside the alternatives, on one GPU in one run.
 
-    python -m benchmarks.speed [CASE ...] [--torch-compile] [--precision bf16] [--json FILE]
+    python -m benchmarks.speed [CASE | SIZE ...] [--torch-compile] [--precision bf16] [--json FILE]
 
 A case is SIZE-BATCHxSEQUENCE. With `-squad`, rows have the lengths in squad-lengths.txt.
+A size alone stands for its sixteen odd shapes.
 """
 
 import argparse
@@ -22,7 +23,12 @@ CASES = [
     *("mini-1x32", "mini-256x128", "base-1x128", "base-1x384", "base-8x128", "base-32x128", "base-128x128"),
     *("base-32x384", "base-64x384-squad", "large-1x128", "large-256x384-squad"),
 ]
+_ODD_SHAPES = [f"{batch}x{sequence}" for batch in (2, 3, 17, 50) for sequence in (20, 77, 200, 512)]
 _LENGTHS = Path(__file__).with_name("squad-lengths.txt")
+
+
+def cases_of(name: str) -> list[str]:
+    return [f"{name}-{shape}" for shape in _ODD_SHAPES] if name in models.SIZES else [name]
 
 
 def feeds_of(case: str, device: str = "cuda") -> dict[str, torch.Tensor]:
@@ -59,13 +65,13 @@ def main() -> None:
     parser.add_argument("--json", type=Path)
     arguments = parser.parse_args()
 
-    results = {}
-    for size in dict.fromkeys(case.split("-")[0] for case in arguments.cases):
+    results, cases = {}, [case for name in arguments.cases for case in cases_of(name)]
+    for size in dict.fromkeys(case.split("-")[0] for case in cases):
         export, engine = prepare(size, arguments.work, arguments.precision)
         dtype = torch.bfloat16 if arguments.precision == "bf16" else torch.float16
         model = BertModel.from_pretrained(export.parent).to("cuda", dtype)
         with pipeline.Session(engine) as session:
-            for case in (case for case in arguments.cases if case.split("-")[0] == size):
+            for case in (case for case in cases if case.split("-")[0] == size):
                 feeds = feeds_of(case)
                 given = model, feeds["input_ids"], feeds["attention_mask"]
                 times = {"library": yardstick.library(*given)}
