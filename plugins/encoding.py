@@ -76,6 +76,7 @@ def encode(plan: Plan, binaries: Mapping[str, Binary], target: Target) -> dict[s
     for launch in plan.launches:
         job = job_of(launch, target)
         binary = binaries[job]
+        assert launch.head in (None, binary.shared_bytes), "Triton has a new way to lay out shared memory"
         shared_bytes = binary.shared_bytes + aligned(launch.tail)
         if shared_bytes > target.shared_bytes:
             raise BertfuseError(f"{job} needs {shared_bytes} bytes of shared memory: too many for {target.name}")

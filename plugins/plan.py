@@ -79,9 +79,12 @@ class Expr:
         return Expr.of(other).apply(Code.LESS, self)
 
     def __invert__(self) -> "Expr":
-        return self.apply(Code.EQUAL, 0)
+        return self.equals(0)
 
     __and__ = __mul__
+
+    def equals(self, other: "Size") -> "Expr":
+        return self.apply(Code.EQUAL, other)
 
     def ceil_div(self, other: "Size") -> "Expr":
         return self.apply(Code.CEIL_DIV, other)
@@ -176,6 +179,7 @@ class Launch:
     warpgroups: int = 1  # that each run the kernel as if alone: see warpgroups.py
     cluster: int = 1  # of so many blocks
     tail: int = 0  # bytes of shared memory that the kernel lays out itself, past the compiler's
+    head: int | None = None  # the bytes that the compiler must lay out, where the kernel counts on their addresses
 
 
 @dataclass(frozen=True)

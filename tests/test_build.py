@@ -1,7 +1,9 @@
 """Lowering, compiling for each GPU, TensorRT's builder, and the engine folder."""
 
 import importlib.util
+import itertools
 import json
+import math
 import shutil
 import signal
 import subprocess
@@ -30,6 +32,7 @@ from pipeline.plugins.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from pipeline.plugins.launches import plan_of
 from pipeline.plugins.launches.tiles import Problem, fastest
 from pipeline.plugins.target import Target
+from pipeline.plugins.warpgroups import aligned
 from pipeline.settings import Settings
 from pipeline.signature import Signature
 from pipeline.tuning import TimingCache
@@ -66,6 +69,31 @@ def test_bert_base_compiles_to_tensor_core_code_within_shared_memory(arch, instr
     widest = launches[next(node.name for node in graph.nodes if node.op == "NormFC")][-1]
     code = machine_code(binaries[job_of(widest, target)], tmp_path)
     assert [name for name in instructions if name not in code] == []
+
+
+@pytest.mark.parametrize("heads", [12, 24])
+def test_attention_has_one_launch_for_each_shape_and_spreads_its_blocks(heads):
+    graph, target = lowering.lower(encoder(768, heads), FLOAT16).model.graph, Target.named("sm_90")
+    (node,) = (node for node in graph.nodes if node.op == "FCQKVToContext")
+    launches = [each for each in plan_of(node, target, 64, 512).launches if "attention" in each.kernel]
+    for batch, sequence in itertools.product(range(1, 65), (1, 20, 64, 65, 128, 200, 512)):
+        (launch,) = (each for each in launches if each.when.evaluate([(batch, sequence)], 132))
+        sharing = math.ceil(launch.grid.evaluate([(batch, sequence)], 132) / 132)
+        if launch.head and sharing <= 4:
+            assert 228 * 1024 // (launch.head + aligned(launch.tail) + 1024) == sharing  # the GPU keeps 1 KiB a block
+
+
+def test_writers_and_readers_of_statistics_agree_on_their_slots():
+    graph, target = lowering.lower(encoder(384, 12, layers=2), FLOAT16).model.graph, Target.named("sm_90")
+    plans = [
+        plan_of(node, target, 64, 128) for node in graph.nodes if node.op in ("FCSkip", "FCQKVToContext", "NormFC")
+    ]
+    launches = [
+        each for plan in plans for each in plan.launches if each.arguments.get("known") or each.arguments.get("made")
+    ]
+    for shape in [(1, 128), (3, 43), (16, 128), (17, 121), (64, 128)]:
+        running = [each.arguments for each in launches if each.when.evaluate([shape], 132)]
+        assert len({each["C"]["slots"] if "C" in each else each["SLOTS"] for each in running}) == 1
 
 
 def test_lowered_graph_computes_what_the_fused_one_does():

@@ -63,8 +63,8 @@ def test_hopper_tile(shape, precision, library, monkeypatch):
 @pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize("heads", [2, 4, 8])
 def test_attention_alone_and_with_its_projection(heads, precision, library, monkeypatch):
-    monkeypatch.setattr(gemm, "BOUNDS", (128,))
-    shapes = [(1, 1), (2, 33), (1, 65), (1, 97), (7, 85), (13, 31), (3, 193), (6, 128)]
+    monkeypatch.setattr(gemm, "BOUNDS", (128, 2048))  # only where the slots of statistics change
+    shapes = [(1, 1), (2, 33), (1, 65), (1, 97), (1, 400), (7, 85), (13, 31), (3, 193), (6, 128)]
     assert_right_at(shapes, encoder(128, heads, layers=2, wider=1), precision, library)
 
 

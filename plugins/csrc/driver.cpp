@@ -85,7 +85,9 @@ void* loadKernel(std::string_view cubin, const char* entry, int sharedBytes) {
   }
   void* kernel = nullptr;
   CUDA(cuModuleGetFunction, &kernel, found->second, entry);
-  CUDA(cuFuncSetAttribute, kernel, kMaxDynamicSharedAttribute, sharedBytes);
+  int allowed = 0;  // launches that share a kernel may ask for different amounts
+  CUDA(cuFuncGetAttribute, &allowed, kMaxDynamicSharedAttribute, kernel);
+  if (allowed < sharedBytes) CUDA(cuFuncSetAttribute, kernel, kMaxDynamicSharedAttribute, sharedBytes);
   return kernel;
 }
 

@@ -3,7 +3,17 @@
 import triton
 import triton.language as tl
 
-from pipeline.plugins.kernels.hardware import fast_tanh, tanh
+from pipeline.plugins.kernels.hardware import fast_tanh, square_up_to_one, tanh
+
+GELU_UNIT = tl.constexpr(50**-0.5)
+
+
+@triton.jit
+def gelu_of_units(u: tl.tensor) -> tl.tensor:
+    """GELU of u / GELU_UNIT, by a fit of atanh(erf(x / sqrt 2)). The clamp keeps the polynomial from turning back."""
+    square = square_up_to_one(u)
+    curve = fast_tanh(u * (5.6392317 + square * (13.083491 - 6.2140544 * square)))
+    return u * (0.5 / GELU_UNIT + 0.5 / GELU_UNIT * curve)
 
 
 @triton.jit
@@ -13,16 +23,14 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr, EXACT: tl.constexpr) -> tl.
         x = tl.where(x < 0, 0.0, x)
     elif ACTIVATION == "tanh":
         x = tanh(x)
+    elif ACTIVATION == "gelu" and not EXACT:
+        x = gelu_of_units(x * GELU_UNIT)
     elif ACTIVATION != "none":
         if ACTIVATION == "gelu_tanh":
             inner = x * (0.79788456 + 0.035677408 * (x * x))
             curve = tanh(inner) if EXACT else fast_tanh(inner)
-        elif EXACT:
-            curve = tl.erf(x * 0.70710678)
         else:
-            # A fit of atanh(erf(x / sqrt 2)). The clamp keeps the polynomial from turning back.
-            square = tl.minimum(x * x, 50.0)
-            curve = fast_tanh(x * (0.7975078 + square * (0.0370057 - 0.00035152 * square)))
+            curve = tl.erf(x * 0.70710678)
         half = 0.5 * x
         x = half + half * curve
     return x
@@ -30,7 +38,7 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr, EXACT: tl.constexpr) -> tl.
 
 @triton.jit
 def scaled_gelu(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """The fit of `activate` in FP16, two values to an instruction. That is exact enough for a result in FP8."""
+    """The fit of `gelu_of_units` in FP16, two values to an instruction. That is exact enough for a result in FP8."""
     TEXT: tl.constexpr = """{ .reg .b32 x, square, c, t;
         cvt.rn.f16x2.f32 x, $2, $1;
         mul.f16x2 square, x, x;

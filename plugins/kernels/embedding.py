@@ -6,7 +6,7 @@ import triton.language as tl
 from pipeline.plugins.kernels.eight_bits import as_stored
 from pipeline.plugins.kernels.hardware import await_inputs
 from pipeline.plugins.kernels.norm import layer_norm
-from pipeline.plugins.kernels.packing import FAULTY, locate, record_of
+from pipeline.plugins.kernels.packing import FAULTY, locate, positions_of, record_of
 
 
 @triton.jit
@@ -63,9 +63,7 @@ def embed(
     DEPENDENT: tl.constexpr,
 ) -> None:
     await_inputs(DEPENDENT)
-    blocks = tl.cdiv(sequence, TOKENS)
-    b, first = tl.program_id(0) // blocks, tl.program_id(0) % blocks * TOKENS
-    position = first + tl.arange(0, TOKENS)
+    b, position = positions_of(sequence, TOKENS)
     inside = position < sequence
     column = tl.arange(0, BLOCK)[None, :]
     ids = tl.load(input_ids + b * sequence + position, inside, 0)
@@ -75,7 +73,7 @@ def embed(
     if position_ids is not None:
         place = tl.load(position_ids + b * position_stride + position, inside, 0)
     elif COUNT_IDS:  # RoBERTa counts the ids that are not its padding id, which is OFFSET
-        before = 0
+        first, before = tl.min(position), 0
         for chunk in range(0, first, 512):
             earlier = chunk + tl.arange(0, 512)
             seen = tl.load(input_ids + b * sequence + earlier, earlier < first, OFFSET)

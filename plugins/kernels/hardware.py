@@ -37,3 +37,11 @@ def tanh(x: tl.tensor) -> tl.tensor:
     falling = tl.exp(-2.0 * tl.abs(x))
     size = (1.0 - falling) / (1.0 + falling)
     return tl.where(x < 0, -size, size)
+
+
+@triton.jit
+def square_up_to_one(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        return tl.minimum(x * x, 1.0)
+    else:
+        return tl.inline_asm_elementwise("mul.sat.f32 $0, $1, $1;", "=f,f", [x], tl.float32, True, 1)

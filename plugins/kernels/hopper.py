@@ -99,16 +99,29 @@ def row_norms(statistics: gl.tuple, WIDTH: gl.constexpr, C: gl.constexpr) -> tup
 
 
 @gluon.jit
-def columns_of(vector: gl.shared_memory_descriptor, CHUNK: gl.constexpr, like: gl.tensor) -> gl.tensor:
+def columns_of(vector: gl.shared_memory_descriptor, CHUNK: gl.constexpr, C: gl.constexpr) -> gl.tensor:
     """A chunk's values, as a row that fits the chunk."""
-    return vector.slice(CHUNK * like.shape[1], like.shape[1]).load(gl.SliceLayout(0, like.type.layout))[None, :]
+    return vector.slice(CHUNK * C.chunk, C.chunk).load(gl.SliceLayout(0, result_layout(C.chunk, C.parts)))[None, :]
 
 
 @gluon.jit
 def linear(total: gl.tensor, gain: gl.tensor, room: gl.tuple, CHUNK: gl.constexpr, C: gl.constexpr) -> gl.tensor:
     """A chunk of products, scaled and with its bias. The vectors begin with the bias and, in 8 bits, the scales."""
     if C.itemsize == 1:
-        total *= columns_of(room[1], CHUNK, total)
-    if C.normalizes_x:
-        total *= gain
-    return total + columns_of(room[0], CHUNK, total)
+        total *= columns_of(room[1], CHUNK, C)
+    return total * gain + columns_of(room[0], CHUNK, C)
+
+
+@gluon.jit
+def sums_by_lane(values: gl.tensor) -> gl.tensor:
+    """Adds up the columns that each thread holds. The sums stay apart for each of the lanes that share a row."""
+    if values.type.layout == mma_layout(values.shape[1]):
+        return gl.sum(gl.sum(values.reshape((values.shape[0], values.shape[1] // 8, 4, 2)), 3), 1)
+    else:
+        return values
+
+
+@gluon.jit
+def by_row(values: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """A value for each row, as a column that fits `like`."""
+    return gl.convert_layout(values, gl.SliceLayout(1, like.type.layout))[:, None]

@@ -8,60 +8,64 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from pipeline.plugins.kernels import hopper, hopper_ptx, hopper_ring
-from pipeline.plugins.kernels.activations import activate, scaled_gelu
-from pipeline.plugins.kernels.eight_bits import as_int8
+from pipeline.plugins.kernels.activations import GELU_UNIT, activate, gelu_of_units, scaled_gelu
+from pipeline.plugins.kernels.eight_bits import narrowed
 from pipeline.plugins.kernels.hardware import await_inputs
 from pipeline.plugins.kernels.hopper import columns_of
 
 
 @gluon.jit
 def _narrowed(
-    result: gl.tensor, y_scale: gl.tensor, room: gl.tuple, CHUNK: gl.constexpr, TYPE: gl.constexpr
+    result: gl.tensor, y_scale: gl.tensor, room: gl.tuple, CHUNK: gl.constexpr, TYPE: gl.constexpr, C: gl.constexpr
 ) -> gl.tensor:
-    """As eight_bits.as_stored, with INT8's factors and offsets as the last two vectors."""
+    """INT8's factors and offsets are the last two vectors."""
+    offset = 0.0
     if TYPE == gl.int8:
-        factors, offsets = room[len(room) - 2], room[len(room) - 1]
-        result = as_int8(result * columns_of(factors, CHUNK, result) + columns_of(offsets, CHUNK, result))
-    elif TYPE.is_fp8():
-        result *= y_scale
-    return result.to(TYPE)
+        y_scale, offset = columns_of(room[len(room) - 2], CHUNK, C), columns_of(room[len(room) - 1], CHUNK, C)
+    return narrowed(result, y_scale, offset, TYPE)
 
 
 @gluon.jit
-def _finish(
-    total: gl.tensor,
+def _summed(total: gl.tensor, norms: gl.tuple, own: gl.tuple, CHUNK: gl.constexpr, C: gl.constexpr) -> gl.tensor:
+    """A chunk of columns before its activation. The norms are those of the skip if there is one, else of x."""
+    mean, gain = norms
+    staging, _, room = own
+    values = hopper.linear(total, 1.0 if C.adds_skip else gain, room, CHUNK, C)
+    if C.adds_skip:
+        skip = staging.index(CHUNK).load(total.type.layout).to(gl.float32)
+        if C.normalizes_skip:
+            skip = (skip * gain - mean * gain) * columns_of(room[1 + (C.itemsize == 1)], CHUNK, C)
+        values += skip
+    return values
+
+
+@gluon.jit
+def _store(
+    values: gl.tensor,
     place: gl.tuple,
-    scales: gl.tuple,
+    y_scale: gl.tensor,
     own: gl.tuple,
     targets: gl.tuple,
     CHUNK: gl.constexpr,
     C: gl.constexpr,
-) -> gl.tensor:
-    """The epilogue of one chunk of columns. Returns its values before the activation."""
-    LAYOUT: gl.constexpr = total.type.layout
+) -> None:
+    """A chunk of columns, after its activation."""
     m, n, rows = place
-    mean, gain, y_scale = scales
     y, copy = targets
     staging, copies, room = own
     n += CHUNK * C.chunk
-    values = hopper.linear(total, gain, room, CHUNK, C)
     if C.staged == 0:
-        row = m + gl.arange(0, total.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
-        column = n + gl.arange(0, C.chunk, gl.SliceLayout(0, LAYOUT))[None, :]
-        gl.store(y + row * C.n + column, activate(values, C.activation, False), (row < rows) & (column < C.n))
+        row = m + gl.arange(0, values.shape[0], gl.SliceLayout(1, values.type.layout))[:, None]
+        column = n + gl.arange(0, C.chunk, gl.SliceLayout(0, values.type.layout))[None, :]
+        gl.store(y + row * C.n + column, _activated(values, C), (row < rows) & (column < C.n))
     else:
         buffer = staging.index(CHUNK % C.staged)
-        if C.normalizes_skip:
-            normal = buffer.load(LAYOUT).to(gl.float32) * gain - mean * gain
-            values += normal * columns_of(room[1 + (C.itemsize == 1)], CHUNK, total)
-        elif C.adds_skip:
-            values += buffer.load(LAYOUT).to(gl.float32)
         if C.copies:
-            copies.index(CHUNK).store(_narrowed(values, y_scale, room, CHUNK, copy.dtype))
+            copies.index(CHUNK).store(_narrowed(values, y_scale, room, CHUNK, copy.dtype, C))
         if C.activation == "gelu" and y.dtype.is_fp8() and C.takers > 1:  # where the epilogue sets the pace
             result = scaled_gelu(values, y_scale).to(y.dtype)
         else:
-            result = _narrowed(activate(values, C.activation, False), y_scale, room, CHUNK, y.dtype)
+            result = _narrowed(_activated(values, C), y_scale, room, CHUNK, y.dtype, C)
         if CHUNK >= C.staged:
             tma.store_wait(C.staged - 1)
         buffer.store(result)
@@ -69,7 +73,6 @@ def _finish(
         hopper.store(y, [m, n], buffer)
         if C.copies:
             hopper.store(copy, [m, n], copies.index(CHUNK))
-    return values
 
 
 @gluon.jit
@@ -79,22 +82,11 @@ def _load_skip(
     n: gl.tensor,
     arrived: gl.shared_memory_descriptor,
     staging: gl.shared_memory_descriptor,
-    now: gl.tensor,
     C: gl.constexpr,
 ) -> None:
-    if C.adds_skip:
-        mbarrier.expect(arrived, C.own_rows * C.tile_n * 2, pred=now)
-        for chunk in gl.static_range(C.staged):
-            hopper.load(skip, [m, n + chunk * C.chunk], arrived, staging.index(chunk), pred=now)
-
-
-@gluon.jit
-def _by_lane(values: gl.tensor) -> gl.tensor:
-    """Adds up the columns that each thread holds. The sums stay apart for each of the lanes that share a row."""
-    if values.type.layout == hopper.mma_layout(values.shape[1]):
-        return gl.sum(gl.sum(values.reshape((values.shape[0], values.shape[1] // 8, 4, 2)), 3), 1)
-    else:
-        return values
+    mbarrier.expect(arrived, C.own_rows * C.tile_n * 2)
+    for chunk in gl.static_range(C.staged):
+        hopper.load(skip, [m, n + chunk * C.chunk], arrived, staging.index(chunk))
 
 
 @gluon.jit
@@ -104,9 +96,29 @@ def _store_statistics(
     """This tile's slot gets its sums. The slots that no tile has are zeroed, by all tiles together."""
     row, slot = hopper.slots_of(m, C)
     for kind in gl.static_range(2):
-        total = gl.convert_layout(gl.sum(sums[kind], 1), gl.SliceLayout(1, row.type.layout))[:, None]
+        total = hopper.by_row(gl.sum(sums[kind], 1), row)
         at = made + row * (2 * C.slots) + kind * C.slots + slot
         gl.store(at, gl.where(slot < C.across, total, 0.0), (row < rows) & (slot % C.across == n // C.tile_n))
+
+
+@gluon.constexpr_function
+def _shrinks(activation: str, writes: str) -> bool:
+    """Whether the epilogue works on values times GELU_UNIT."""
+    return activation == "gelu" and writes != "fp8e4nv"
+
+
+@gluon.jit
+def _put_in_place(room: gl.tuple, fetched: gl.tuple, statistics: gl.tuple, C: gl.constexpr) -> tuple:
+    """Stores the tile's vectors, and gives its rows' means and gains."""
+    UNIT: gl.constexpr = GELU_UNIT if _shrinks(C.activation, C.writes) else 1.0
+    hopper.store_vectors(room, (fetched[0] * UNIT,) + fetched[1:])  # noqa: RUF005
+    mean, gain = hopper.row_norms(statistics, C.k if C.normalizes_x else C.n, C) if len(statistics) else (0.0, 1.0)
+    return mean, gain * UNIT
+
+
+@gluon.jit
+def _activated(values: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    return gelu_of_units(values) if _shrinks(C.activation, C.writes) else activate(values, C.activation, False)
 
 
 @gluon.jit
@@ -120,8 +132,7 @@ def _consume(
     rows: gl.tensor,
     C: gl.constexpr,
 ) -> None:
-    # The steps before the epilogue's operands are put in place. A lone warpgroup has no other to fill that pause.
-    LEAD: gl.constexpr = C.steps if C.bands * C.takers == 1 else min(2, C.steps)
+    LEAD: gl.constexpr = min(2, C.steps) if C.adds_skip else 1  # steps before a later tile asks for its skip
     NORMALIZES: gl.constexpr = C.normalizes_x or C.normalizes_skip
     y, copy, skip = tensors
     room = hopper.vectors(len(vectors), C)
@@ -142,27 +153,31 @@ def _consume(
     y_scale, done = gl.load(scale_address) if C.writes == "fp8e4nv" else 1.0, 0
     for tile in range(first + hopper_ring.turn(C) * stride, tiles, C.takers * stride):
         above, n, part = hopper_ring.corner(tile, tiles, C)
-        m = above * C.tile_m + (hopper_ring.band(C) * C.parts + part) * C.own_rows
+        m = hopper_ring.first_row(above, rows, C) + (hopper_ring.band(C) * C.parts + part) * C.own_rows
 
-        # The epilogue's operands are asked for now, and put in place while the first products run.
+        # The epilogue's operands are asked for now, and put in place while the last products run.
+        if C.adds_skip and done == 0:
+            _load_skip(skip, m, n, arrived, staging, C)
         fetched = hopper.fetch_vectors(vectors, n, C)
         statistics = hopper.fetch_statistics(known, m, rows, C) if NORMALIZES else ()
-        _load_skip(skip, m, n, arrived, staging, done == 0, C)  # later, the last tile is still leaving the staging
-        totals = hopper_ring.multiply(hopper_ring.blank(C), done, 0, LEAD, C)
+        totals = hopper_ring.multiply(hopper_ring.begin(done, C), done, 1, LEAD, C)
+        if C.adds_skip and done > 0:  # only now has the last tile left the staging
+            tma.store_wait(0)
+            _load_skip(skip, m, n, arrived, staging, C)
+        totals = hopper_ring.end(totals, done, LEAD, C)
         tma.store_wait(0)
-        _load_skip(skip, m, n, arrived, staging, done > 0, C)
-        hopper.store_vectors(room, fetched)
-        mean, gain = hopper.row_norms(statistics, C.k if C.normalizes_x else C.n, C) if NORMALIZES else (0.0, 1.0)
-        products = hopper_ring.collect(hopper_ring.multiply(totals, done, LEAD, C.steps, C), done, C)
-
+        mean, gain = _put_in_place(room, fetched, statistics, C)
         if C.adds_skip:
             mbarrier.wait(arrived, done & 1)
+        products = hopper_ring.collect(totals, done, C)
+
         for chunk in gl.static_range(len(products)):
-            values = _finish(products[chunk], (m, n, rows), (mean, gain, y_scale), own, (y, copy), chunk, C)
+            values = _summed(products[chunk], (mean, gain), own, chunk, C)
+            _store(values, (m, n, rows), y_scale, own, (y, copy), chunk, C)
             if chunk == 0:
-                sums = (_by_lane(values), _by_lane(values * values))
+                sums = (hopper.sums_by_lane(values), hopper.sums_by_lane(values * values))
             else:
-                sums = (sums[0] + _by_lane(values), sums[1] + _by_lane(values * values))
+                sums = (sums[0] + hopper.sums_by_lane(values), sums[1] + hopper.sums_by_lane(values * values))
         if C.adds_skip:
             _store_statistics(made, sums, m, n, rows, C)
         hopper_ring.leave(C)

@@ -45,6 +45,11 @@ def tail_end() -> gl.tensor:
 
 
 @gluon.jit
+def shared_start() -> gl.tensor:
+    return _special("global_smem")
+
+
+@gluon.jit
 def warpgroup() -> gl.tensor:
     return _special("%warpgroup")
 
@@ -63,7 +68,13 @@ def lane() -> gl.tensor:
 @gluon.jit
 def warp() -> gl.tensor:
     """Within its warpgroup. Through a shuffle, which shows the assembler that all lanes agree."""
-    return _run("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", (_special("%tid.x") >> 5 & 3,))
+    return of_lane(_special("%tid.x") >> 5 & 3, 0)
+
+
+@gluon.jit
+def of_lane(values: gl.tensor, lane: gl.tensor) -> gl.tensor:
+    TEXT: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r", [values, lane], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -97,11 +108,16 @@ def cluster_sync() -> None:
     cluster_wait()
 
 
+@gluon.constexpr_function
+def _init_text(arrivals: tuple) -> str:
+    each = (f"@p mbarrier.init.shared::cta.b64 [$1 + {8 * index}], {count};" for index, count in enumerate(arrivals))
+    return _ELECTED.value + "".join(each) + "fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;"
+
+
 @gluon.jit
-def init(barrier: gl.tensor, arrivals: gl.tensor, wanted: gl.tensor) -> None:
-    TEXT: gl.constexpr = """.reg .pred p; setp.ne.s32 p, $3, 0; @p mbarrier.init.shared::cta.b64 [$1], $2;
-        fence.mbarrier_init.release.cluster;"""
-    _run(TEXT, (barrier, arrivals, wanted.to(gl.int32)))
+def init(first: gl.tensor, ARRIVALS: gl.constexpr) -> None:
+    """A row of barriers, once for the warp. With a lane for each, the hardware would take ten times as long."""
+    _run(_init_text(ARRIVALS), (first,))
 
 
 @gluon.jit
@@ -128,13 +144,18 @@ def expect(barrier: gl.tensor, BYTES: gl.constexpr) -> None:
 
 
 @gluon.constexpr_function
-def _load_text(descriptor: str, blocks: int, last_use: bool) -> str:
+def _with_map(descriptor: str) -> str:
+    return f"{_ELECTED.value} .reg .b64 map; mov.b64 map, {descriptor}; cvta.param.u64 map, map;"
+
+
+@gluon.constexpr_function
+def _load_text(descriptor: str, rank: int, blocks: int, last_use: bool) -> str:
+    corner = ", ".join(f"${axis}" for axis in range(rank, 0, -1))
     modifiers = ".multicast::cluster" * (blocks > 1) + ".L2::cache_hint" * last_use
     operands = ", ranks" * (blocks > 1) + f", {_EVICT_FIRST}" * last_use
-    return f"""{_ELECTED.value} .reg .b64 map; .reg .b16 ranks;
-        mov.b64 map, {descriptor}; cvta.param.u64 map, map; mov.b16 ranks, {2**blocks - 1};
-        @p cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes{modifiers}
-            [$1], [map, {{$2, $3}}], [$4]{operands};"""
+    return f"""{_with_map(descriptor)} .reg .b16 ranks; mov.b16 ranks, {2**blocks - 1};
+        @p cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes{modifiers}
+            [${rank + 1}], [map, {{{corner}}}], [${rank + 2}]{operands};"""
 
 
 @gluon.jit
@@ -143,14 +164,19 @@ def load(
     corner: gl.tuple,
     place: gl.tensor,
     barrier: gl.tensor,
-    BLOCKS: gl.constexpr,
-    LAST_USE: gl.constexpr,
+    BLOCKS: gl.constexpr = 1,
+    LAST_USE: gl.constexpr = False,
 ) -> None:
-    """One box of a matrix, once for the warp: to this block alone, or to all BLOCKS of its cluster.
+    """One box of a tensor, once for the warp: to this block alone, or to all BLOCKS of its cluster.
 
     DESCRIPTOR is the name that the kernel's parameter has in PTX. With LAST_USE, L2 gives up these lines first.
     """
-    _run(_load_text(DESCRIPTOR, BLOCKS, LAST_USE), (place, corner[1], corner[0], barrier))
+    _run(_load_text(DESCRIPTOR, len(corner), BLOCKS, LAST_USE), corner + (place, barrier))  # noqa: RUF005
+
+
+@gluon.jit
+def prefetch_descriptor(DESCRIPTOR: gl.constexpr) -> None:
+    _run(_text(_with_map(DESCRIPTOR), "@p prefetch.tensormap [map];"), ())
 
 
 @gluon.jit
@@ -190,14 +216,14 @@ def send(source: gl.tensor, target: gl.tensor, barrier: gl.tensor, BYTES: gl.con
 
 
 @gluon.constexpr_function
-def _product_text(rows: int, chunks: int, each: int, kind: str, slabs: int, slab_bytes: int) -> str:
+def _product_text(rows: int, chunks: int, each: int, kind: str, slabs: int, slab_bytes: int, first: bool) -> str:
     """The operands are `each` registers of every chunk, twice, and then as many copies of each scalar."""
-    a, b, adds = (f"${(2 * chunks + index) * each}" for index in range(3))
+    a, b = (f"${(2 * chunks + index) * each}" for index in range(2))
     form, flags = _WGMMA[kind]
     blocks, row_bytes = rows // 64, ROW_BYTES.value
     # A matrix descriptor's upper half: the distance between groups of eight rows, and the swizzle.
     upper = 8 * row_bytes // 16 | 1 << 30
-    text = f"{{ .reg .pred p; .reg .b32 t; .reg .b64 a, b; setp.ne.s32 p, {adds}, 0; wgmma.fence.sync.aligned;"
+    text = "{ .reg .b32 t; .reg .b64 a, b; wgmma.fence.sync.aligned;"
     for at in (slab * slab_bytes + column for slab in range(slabs) for column in range(0, row_bytes, 32)):
         text += f"add.s32 t, {b}, {at // 16}; mov.b64 b, {{t, {upper}}};"
         for block in range(blocks):
@@ -205,7 +231,7 @@ def _product_text(rows: int, chunks: int, each: int, kind: str, slabs: int, slab
             totals = ", ".join(f"${chunk * each + index}" for chunk in range(chunks) for index in own)
             text += f"""add.s32 t, {a}, {(at + block * 64 * row_bytes) // 16}; mov.b64 a, {{t, {upper}}};
                 wgmma.mma_async.sync.aligned.m64n{2 * chunks * len(own)}{form}
-                    {{{totals}}}, a, b, {1 if at else "p"}{flags};"""
+                    {{{totals}}}, a, b, {int(at > 0 or not first)}{flags};"""
     return text + "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1; }"
 
 
@@ -215,30 +241,31 @@ def _in_place(count: int, is_integer: bool, others: int) -> str:
 
 
 @gluon.constexpr_function
-def _repeated(dtype: object, count: int) -> tuple:
-    return (dtype,) * count
+def repeated(value: object, count: int) -> tuple:
+    return (value,) * count
 
 
 @gluon.jit
-def _update(TEXT: gl.constexpr, totals: gl.tuple, scalars: gl.tuple) -> gl.tuple:
+def update(TEXT: gl.constexpr, totals: gl.tuple, scalars: gl.tuple) -> gl.tuple:
     TYPE: gl.constexpr = totals[0].dtype
     EACH: gl.constexpr = totals[0].numel // 128
     CONSTRAINTS: gl.constexpr = _in_place(len(totals) * EACH, TYPE.is_int(), len(scalars) * EACH)
-    return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, totals + scalars, _repeated(TYPE, len(totals)), False, EACH)
+    return gl.inline_asm_elementwise(TEXT, CONSTRAINTS, totals + scalars, repeated(TYPE, len(totals)), False, EACH)
 
 
 @gluon.jit
-def product(totals: gl.tuple, a: gl.tensor, b: gl.tensor, adds: gl.tensor, C: gl.constexpr) -> gl.tuple:
+def product(totals: gl.tuple, a: gl.tensor, b: gl.tensor, FIRST: gl.constexpr, C: gl.constexpr) -> gl.tuple:
     """Starts a @ b.T for one stage of the ring, and waits for the product before it.
 
     `totals` is the accumulator in chunks of columns. Nothing may read them until `finish_products`.
+    The FIRST product replaces them, so their values need never be set.
     """
     TEXT: gl.constexpr = _product_text(
-        totals[0].shape[0], len(totals), totals[0].numel // 128, C.kind, C.slabs, C.slab_bytes
+        totals[0].shape[0], len(totals), totals[0].numel // 128, C.kind, C.slabs, C.slab_bytes, FIRST
     )
-    return _update(TEXT, totals, (a >> 4 & 0x3FFF, b >> 4 & 0x3FFF, adds.to(gl.int32)))
+    return update(TEXT, totals, (a >> 4 & 0x3FFF, b >> 4 & 0x3FFF))
 
 
 @gluon.jit
 def finish_products(totals: gl.tuple) -> gl.tuple:
-    return _update("wgmma.wait_group.sync.aligned 0;", totals, ())
+    return update("wgmma.wait_group.sync.aligned 0;", totals, ())

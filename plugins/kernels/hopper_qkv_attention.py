@@ -13,6 +13,7 @@ from pipeline.plugins.kernels.attention import LOG2_E
 from pipeline.plugins.kernels.eight_bits import as_stored
 from pipeline.plugins.kernels.hardware import await_inputs
 from pipeline.plugins.kernels.hopper import mma_layout
+from pipeline.plugins.kernels.hopper_softmax import masked, normalised, numbers_or_zeros
 from pipeline.plugins.kernels.packing import (
     GROUP_SEQUENCES,
     GROUP_TOKENS,
@@ -50,14 +51,34 @@ def _place(tile: gl.tensor, tiles: gl.tensor, layout: gl.tensor, extent: gl.tupl
 
 
 @gluon.jit
-def _key_ranges(layout: gl.tensor, first_sequence: gl.tensor, first_row: gl.tensor, extent: gl.tuple) -> gl.tensor:
-    """For each row of the tile: the first key of its sequence, times 256, plus that sequence's number of keys."""
-    b = _columns(first_sequence, GROUP_SEQUENCES)
-    record = record_of(layout, b, extent[2])
-    start = gl.load(record + START, b < extent[1], first_row + ROWS) - first_row
-    ranges = start * 256 + gl.load(record + KEYS, b < extent[1], 0)
-    row = gl.arange(0, ROWS, gl.SliceLayout(1, mma_layout(GROUP_SEQUENCES)))
-    return gl.max(gl.where(start <= row[:, None], ranges, 0), 1)
+def _fetch_spans(layout: gl.tensor, first_sequence: gl.tensor, extent: gl.tuple) -> gl.tuple:
+    """Each lane asks for the first row and the number of keys of two of the group's sequences."""
+    gl.static_assert(GROUP_SEQUENCES == 64)
+    spans = ()
+    for odd in gl.static_range(2):
+        b = first_sequence + 2 * hopper_ptx.lane() + odd
+        record = record_of(layout, b, extent[2])
+        spans += ((gl.load(record + START, b < extent[1], 2**31 - 1), gl.load(record + KEYS, b < extent[1], 0)),)
+    return spans
+
+
+@gluon.jit
+def _span_word(span: gl.tuple, first_row: gl.tensor) -> gl.tensor:
+    """A sequence's first row in the tile, times 256, plus its number of keys."""
+    return clamp(span[0] - first_row, 255) << 8 | clamp(span[1], ROWS)
+
+
+@gluon.jit
+def _key_ranges(spans: gl.tuple, first_row: gl.tensor) -> gl.tensor:
+    """For each row of the tile, the word of the last sequence that starts at or before it, by bisection."""
+    pair = _span_word(spans[0], first_row) << 16 | _span_word(spans[1], first_row)
+    row = gl.arange(0, ROWS, gl.SliceLayout(1, mma_layout(ROWS)))[:, None]
+    lane = gl.zeros_like(row)
+    for bit in gl.static_range(5):
+        further = lane + (16 >> bit)
+        lane = gl.where(hopper_ptx.of_lane(pair, further) >> 24 & 255 <= row, further, lane)
+    found = hopper_ptx.of_lane(pair, lane)
+    return gl.where(found >> 8 & 255 <= row, found, found >> 16) & 0xFFFF
 
 
 @gluon.jit
@@ -67,11 +88,11 @@ def _stash(products: gl.tuple, gain: gl.tensor, tokens: gl.tensor, own: gl.tuple
     real = gl.arange(0, ROWS, gl.SliceLayout(1, mma_layout(C.chunk)))[:, None] < tokens
     queries = ()
     for head in gl.static_range(C.heads):
-        keys[head].store(hopper.linear(products[3 * head + 1], gain, room, 3 * head + 1, C).to(keys[head].dtype))
+        _of_head(keys, head).store(hopper.linear(products[3 * head + 1], gain, room, 3 * head + 1, C).to(keys.dtype))
         # Zero times NaN is NaN, so V must hold none for the other sequences. Its own get their NaN through K.
-        v = hopper.linear(products[3 * head + 2], gain, room, 3 * head + 2, C)
-        values[head].store(gl.where(real & (v == v), v, 0.0).to(keys[head].dtype))
-        queries += (hopper.linear(products[3 * head], gain, room, 3 * head, C).to(keys[head].dtype),)
+        v = hopper.linear(products[3 * head + 2], gain, room, 3 * head + 2, C).to(keys.dtype)
+        _of_head(values, head).store(numbers_or_zeros(v, real, C))
+        queries += (hopper.linear(products[3 * head], gain, room, 3 * head, C).to(keys.dtype),)
     return queries
 
 
@@ -82,29 +103,28 @@ def _attend(
     SCORES: gl.constexpr = mma_layout(ROWS)
     MIXED: gl.constexpr = mma_layout(C.chunk)
     FACTOR: gl.constexpr = C.scale * LOG2_E
-    key_ranges, alone = mask
+    ranges, alone = mask
     q = gl.convert_layout(q, gl.DotOperandLayout(0, SCORES, 2))
     scores = warpgroup_mma(q, k.permute((1, 0)), gl.zeros([ROWS, ROWS], gl.float32, SCORES), use_acc=False)
     if not alone:
-        ranges = key_ranges.load(gl.SliceLayout(1, SCORES))[:, None]
-        within = _columns(-(ranges >> 8), ROWS).to(gl.uint32) < (ranges & 255).to(gl.uint32)
-        scores = gl.where(within, scores, float("-inf"))
+        scores = masked(scores, ranges >> 8, (ranges >> 8) + (ranges & 255))
     shares = gl.exp2(scores * FACTOR - gl.maximum(gl.max(scores, 1) * FACTOR, -1e30)[:, None])
-    weight = gl.convert_layout(gl.sum(shares, 1), gl.SliceLayout(1, MIXED))
+    weight = gl.sum(shares, 1)
     shares = gl.convert_layout(shares.to(v.dtype), gl.DotOperandLayout(0, MIXED, 2))
     mixed = warpgroup_mma(shares, v, gl.zeros([ROWS, C.chunk], gl.float32, MIXED), use_acc=False)
-    return mixed * (1.0 / gl.where(weight == 0, 1.0, weight))[:, None]
+    return normalised(mixed, weight)
 
 
 @gluon.jit
-def _pieces(C: gl.constexpr) -> tuple:
-    """Room for each head's K, or its V: all together, and head by head."""
+def _pieces(C: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Room for each head's K, or its V."""
     TYPE: gl.constexpr = gl.bfloat16 if C.kind == "bf16" else gl.float16
-    whole = gl.allocate_shared_memory(TYPE, [C.heads, ROWS, C.chunk], gl.NVMMASharedLayout(2 * C.chunk, 16, 2))
-    each = ()
-    for head in gl.static_range(C.heads):
-        each += (whole.index(head),)
-    return whole, each
+    return gl.allocate_shared_memory(TYPE, [C.heads, 1, ROWS, C.chunk], gl.NVMMASharedLayout(2 * C.chunk, 16, 3))
+
+
+@gluon.jit
+def _of_head(pieces: gl.shared_memory_descriptor, head: gl.tensor) -> gl.shared_memory_descriptor:
+    return pieces.index(head).reshape((ROWS, pieces.shape[3]))
 
 
 @gluon.jit
@@ -117,10 +137,9 @@ def _consume(
     extent: gl.tuple,
     C: gl.constexpr,
 ) -> None:
-    keys, keys_by_head = _pieces(C)
-    values, values_by_head = _pieces(C)
-    staging, room = hopper.buffers(y, C.heads), hopper.vectors(len(vectors), C)
-    key_ranges = gl.allocate_shared_memory(gl.int32, [ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    LATE: gl.constexpr = C.slots <= 8  # more statistics do not fit in registers beside the accumulator
+    keys, values, room = _pieces(C), _pieces(C), hopper.vectors(len(vectors), C)
+    staging = keys if y.dtype == keys.dtype else hopper.buffers(y, C.heads)  # a head's K is used up by then
     first, tiles, stride = hopper_ring.schedule(layout, extent, C)
     first, done = first + hopper_ring.turn(C) * stride, 0
     upcoming = _place(first, tiles, layout, extent, C)
@@ -128,28 +147,29 @@ def _consume(
         await_inputs(True)
     for tile in range(first, tiles, 2 * stride):
         first_sequence, m, tokens, n = upcoming
-        first_keys = gl.load(record_of(layout, first_sequence, extent[2]) + KEYS)
-        fetched = hopper.fetch_vectors(vectors, n, C)
+        spans, fetched = _fetch_spans(layout, first_sequence, extent), hopper.fetch_vectors(vectors, n, C)
         statistics = hopper.fetch_statistics(known, m, m + tokens, C) if C.normalizes_x else ()
-        hopper.store_vectors(room, fetched)
-        gain = hopper.row_norms(statistics, C.k, C)[1] if C.normalizes_x else 1.0
-        alone = first_keys == ROWS
+        gain = hopper.row_norms(statistics, C.k, C)[1] if C.normalizes_x and not LATE else 1.0
+        totals = hopper_ring.end(hopper_ring.begin(done, C), done, 1, C)
+        upcoming = _place(tile + 2 * stride, tiles, layout, extent, C)
+        gain = hopper.row_norms(statistics, C.k, C)[1] if C.normalizes_x and LATE else gain
+        alone = hopper_ptx.of_lane(spans[0][1], 0) == ROWS
+        key_ranges = gl.zeros([ROWS, 1], gl.int32, mma_layout(ROWS))
         if not alone:
-            key_ranges.store(_key_ranges(layout, first_sequence, m, extent))
-        products = hopper_ring.collect(hopper_ring.multiply(hopper_ring.blank(C), done, 0, C.steps, C), done, C)
-
+            key_ranges = _key_ranges(spans, m)
         tma.store_wait(0)
+        hopper.store_vectors(room, fetched)
         hopper.sync()
-        queries = _stash(products, gain, tokens, (keys_by_head, values_by_head, room), C)
+        queries = _stash(hopper_ring.collect(totals, done, C), gain, tokens, (keys, values, room), C)
         fence_async_shared()
         hopper.sync()
-        upcoming = _place(tile + 2 * stride, tiles, layout, extent, C)
         for head in range(C.heads):  # not unrolled, so that the code stays in the instruction cache
-            mixed = _attend(queries[0], keys.index(head), values.index(head), (key_ranges, alone), C)
+            mixed = _attend(queries[0], _of_head(keys, head), _of_head(values, head), (key_ranges, alone), C)
             queries = queries[1:] + queries[:1]
             left = n // 3 + head * C.chunk
             result = as_stored(mixed, y_scale, _columns(left, C.chunk), C.n // 3, y.dtype)
-            staging.index(head).reshape((ROWS, C.chunk)).store(result)
+            hopper.sync()
+            _of_head(staging, head).store(result)
             fence_async_shared()
             hopper.sync()
             hopper.store(y, [m + tokens, C.reach - tokens, left], staging.index(head))

@@ -13,13 +13,14 @@ launches/hopper_gemm.py describes `C`.
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from pipeline.plugins.kernels import hopper_ptx as ptx
 from pipeline.plugins.kernels.hardware import await_inputs
-from pipeline.plugins.kernels.hopper import mma_layout, result_layout
+from pipeline.plugins.kernels.hopper import mma_layout, result_layout, sync
 from pipeline.plugins.kernels.hopper_ptx import ROW_BYTES
 from pipeline.plugins.kernels.packing import group_count, group_of, live_rows
+
+BARRIER_BYTES = gl.constexpr(256)
 
 
 @gluon.jit
@@ -29,7 +30,7 @@ def _stage(count: gl.tensor, C: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _barrier(index: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    return _stage(0, C) - 8 - 8 * index
+    return _stage(0, C) - BARRIER_BYTES + 8 * index
 
 
 @gluon.jit
@@ -65,13 +66,21 @@ def _seat(C: gl.constexpr) -> tuple:
     return gl.program_id(0) % C.above, gl.program_id(0) % C.parts
 
 
+@gluon.constexpr_function
+def _arrivals(stages: int, readers: int, warpgroups: int) -> tuple:
+    return (4 * readers,) * stages + (2,) * stages + (4,) * warpgroups
+
+
 @gluon.jit
 def set_up(C: gl.constexpr) -> gl.tensor:
     """Returns whether this warpgroup is the one that feeds."""
-    index, feeds = ptx.lane(), ptx.warpgroup() == C.bands * C.takers
-    arrivals = gl.where(index < C.stages, 4 * C.bands * C.above, gl.where(index < 2 * C.stages, 2, 4))
-    ptx.init(_barrier(index, C), arrivals, feeds & (ptx.warp() == 0))
-    fence_async_shared()
+    feeds, warp = ptx.warpgroup() == C.bands * C.takers, ptx.warp()
+    if feeds:
+        if warp == 0:
+            ptx.init(_barrier(0, C), _arrivals(C.stages, C.bands * C.above, C.bands * C.takers))
+        elif warp == 1:
+            ptx.prefetch_descriptor(C.weights)
+            ptx.prefetch_descriptor(C.x)
     ptx.block_sync()
     if C.cluster > 1:
         ptx.cluster_sync()
@@ -102,7 +111,26 @@ def corner(tile: gl.tensor, tiles: gl.tensor, C: gl.constexpr) -> tuple:
     if C.backwards:
         tile = gl.maximum(tiles - 1 - tile, 0)
     down, part = _seat(C)
-    return tile // C.across * C.above + down, tile % C.across * C.tile_n, part
+    n = tile % C.across * C.tile_n
+    if C.overlaps and C.n % C.tile_n != 0:
+        n = gl.minimum(n, C.n - C.tile_n)
+    return tile // C.across * C.above + down, n, part
+
+
+@gluon.jit
+def first_row(above: gl.tensor, rows: gl.tensor, C: gl.constexpr) -> gl.tensor:
+    """TMA is slow past a matrix's edge. So the last tile overlaps the one before, and both store the same values."""
+    return gl.minimum(above * C.tile_m, gl.maximum(rows - C.tile_m, 0))
+
+
+@gluon.jit
+def _source_row(
+    tile: gl.tensor, tiles: gl.tensor, layout: gl.tensor, extent: gl.tuple, WEIGHTS: gl.constexpr, C: gl.constexpr
+) -> gl.tensor:
+    above, row, _ = corner(tile, tiles, C)
+    if not WEIGHTS:
+        row = group_of(layout, above, extent)[1] if C.grouped else first_row(above, extent[0], C)
+    return row
 
 
 @gluon.jit
@@ -114,13 +142,12 @@ def _stream(layout: gl.tensor, extent: gl.tuple, WEIGHTS: gl.constexpr, C: gl.co
     down, part = _seat(C)
     share = down * (ROWS // SHARERS) if WEIGHTS else 0
     first, tiles, stride = schedule(layout, extent, C)
+    count = gl.to_tensor(0).to(gl.uint32)
+    following = _source_row(first, tiles, layout, extent, WEIGHTS, C)
     if C.early and not WEIGHTS:
         await_inputs(True)
-    count = gl.to_tensor(0).to(gl.uint32)
     for tile in range(first, tiles, stride):
-        above, row, _ = corner(tile, tiles, C)
-        if not WEIGHTS:
-            row = group_of(layout, above, extent)[1] if C.grouped else above * C.tile_m
+        row, following = following, _source_row(tile + stride, tiles, layout, extent, WEIGHTS, C)
         for step in range(C.steps):
             ptx.wait(_empty(count, C), count // C.stages & 1 ^ 1)
             ptx.expect(_full(count, C), ROWS * ROW_BYTES * C.slabs)
@@ -159,12 +186,12 @@ def feed(upcoming: gl.tensor, layout: gl.tensor, extent: gl.tuple, C: gl.constex
 
 
 @gluon.jit
-def _release(count: gl.tensor, wanted: gl.tensor, C: gl.constexpr) -> None:
+def _release(count: gl.tensor, C: gl.constexpr) -> None:
     """Each warp tells all the blocks that load into this stage."""
     barrier = _empty(count, C)
     if C.above > 1:
         barrier = ptx.in_block(barrier, ptx.lane() % C.above)
-    ptx.arrive(barrier, (ptx.lane() < C.above) & wanted, "cluster" if C.above > 1 else "cta")
+    ptx.arrive(barrier, ptx.lane() < C.above, "cluster" if C.above > 1 else "cta")
 
 
 @gluon.jit
@@ -174,27 +201,40 @@ def _count(done: gl.tensor, step: gl.tensor, C: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def blank(C: gl.constexpr) -> gl.tuple:
-    """A band's accumulator, in chunks of columns."""
+def _step(totals: gl.tuple, count: gl.tensor, FIRST: gl.constexpr, C: gl.constexpr) -> gl.tuple:
+    ptx.wait(_full(count, C), count // C.stages & 1)
+    stage = _stage(count, C)
+    left = stage + band(C) * (C.tile_m // C.bands) * ROW_BYTES
+    return ptx.product(totals, left, stage + C.tile_m * ROW_BYTES, FIRST, C)
+
+
+@gluon.jit
+def begin(done: gl.tensor, C: gl.constexpr) -> gl.tuple:
+    """Issues step 0 of the tile that follows `done` others of this warpgroup. Gives its accumulator, in chunks."""
     TYPE: gl.constexpr = gl.int32 if C.kind == "i8" else gl.float32
     totals = ()
     for _ in gl.static_range(C.tile_n // C.chunk):
         totals += (gl.zeros((C.tile_m // C.bands, C.chunk), TYPE, mma_layout(C.chunk)),)
+    if C.takers > 1:
+        ptx.wait(_own(turn(C), C), done & 1 ^ (turn(C) == 0))
+    return _step(totals, _count(done, 0, C), True, C)
+
+
+@gluon.jit
+def multiply(totals: gl.tuple, done: gl.tensor, first: gl.tensor, last: gl.tensor, C: gl.constexpr) -> gl.tuple:
+    """Issues later steps. Each frees the stage before it."""
+    for step in range(first, last):
+        totals = _step(totals, _count(done, step, C), False, C)
+        _release(_count(done, step - 1, C), C)
     return totals
 
 
 @gluon.jit
-def multiply(totals: gl.tuple, done: gl.tensor, FIRST: gl.constexpr, LAST: gl.constexpr, C: gl.constexpr) -> gl.tuple:
-    """Issues these steps of the tile that follows `done` others of this warpgroup. Each frees the stage before it."""
-    if FIRST == 0 and C.takers > 1:
-        ptx.wait(_own(turn(C), C), done & 1 ^ (turn(C) == 0))
-    for step in range(FIRST, LAST):
-        count = _count(done, step, C)
-        ptx.wait(_full(count, C), count // C.stages & 1)
-        stage = _stage(count, C)
-        left = stage + band(C) * (C.tile_m // C.bands) * ROW_BYTES
-        totals = ptx.product(totals, left, stage + C.tile_m * ROW_BYTES, step > 0, C)
-        _release(count - 1, step > 0, C)
+def end(totals: gl.tuple, done: gl.tensor, first: gl.tensor, C: gl.constexpr) -> gl.tuple:
+    """Issues the remaining steps, and gives up the turn. Until `collect`, other work costs the tensor cores nothing."""
+    totals = multiply(totals, done, first, C.steps, C)
+    if C.takers > 1:
+        ptx.arrive(_own((turn(C) + 1) % C.takers, C), ptx.lane() == 0, "cta")
     return totals
 
 
@@ -225,6 +265,7 @@ def _add_parts(totals: gl.tuple, C: gl.constexpr) -> gl.tuple:
 
     kept = incoming + PITCH * gl.arange(0, C.own_rows, gl.SliceLayout(1, KEPT))[:, None]
     kept += 4 * gl.arange(0, C.chunk, gl.SliceLayout(0, KEPT))[None, :]
+    sync()
     ptx.wait(arrived, 0)
     ptx.cluster_arrive()  # for `leave`
     sums = ()
@@ -246,10 +287,8 @@ def leave(C: gl.constexpr) -> None:
 @gluon.jit
 def collect(totals: gl.tuple, done: gl.tensor, C: gl.constexpr) -> gl.tuple:
     """Waits for a tile's products, frees its last stage, and gives the chunks in FP32."""
-    if C.takers > 1:
-        ptx.arrive(_own((turn(C) + 1) % C.takers, C), ptx.lane() == 0, "cta")
     totals = ptx.finish_products(totals)
-    _release(_count(done, C.steps - 1, C), True, C)
+    _release(_count(done, C.steps - 1, C), C)
     floats = ()
     for chunk in gl.static_range(len(totals)):
         floats += (totals[chunk].to(gl.float32),)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from pipeline.plugins.kernels.eight_bits import as_stored
 from pipeline.plugins.kernels.hardware import await_inputs
-from pipeline.plugins.kernels.packing import live_rows, locate, positions_of
+from pipeline.plugins.kernels.packing import live_rows
 
 
 @triton.jit
@@ -48,34 +48,6 @@ def skip_layer_norm(
         total += tl.load(skip + at, inside, 0).to(tl.float32)
     normal = layer_norm(total, gamma, beta, column, WIDTH, EPSILON)
     tl.store(y + at, as_stored(normal, y_scale, column, WIDTH, y.dtype.element_ty), inside)
-
-
-@triton.jit
-def finish_and_unpack(
-    x: tl.tensor,
-    gamma: tl.tensor,
-    beta: tl.tensor,
-    layout: tl.tensor,
-    y: tl.tensor,
-    sequence: tl.tensor,
-    WIDTH: tl.constexpr,
-    EPSILON: tl.constexpr,
-    TOKENS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    DEPENDENT: tl.constexpr,
-) -> None:
-    """Writes each real token's LayerNorm to its padded place, and zeros elsewhere."""
-    await_inputs(DEPENDENT)
-    b, position = positions_of(sequence, TOKENS)
-    row, _, real = locate(layout, b, position, sequence)
-    column = tl.arange(0, BLOCK)[None, :]
-    total = tl.load(x + row[:, None] * WIDTH + column, real[:, None] & (column < WIDTH), 0).to(tl.float32)
-    normal = tl.where(real[:, None], layer_norm(total, gamma, beta, column, WIDTH, EPSILON), 0)
-    tl.store(
-        y + (b * sequence + position)[:, None] * WIDTH + column,
-        normal,
-        (position < sequence)[:, None] & (column < WIDTH),
-    )
 
 
 @triton.jit

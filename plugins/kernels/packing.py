@@ -183,29 +183,3 @@ def stack(
             groups += tl.sum(opens.to(tl.int32))
     tl.store(layout + TOTAL, total)
     tl.store(layout + GROUPS, groups)
-
-
-@triton.jit
-def unpack(
-    x: tl.tensor,
-    layout: tl.tensor,
-    y: tl.tensor,
-    sequence: tl.tensor,
-    WIDTH: tl.constexpr,
-    FIRST_COLUMN: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    FILL: tl.constexpr,
-    TOKENS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    DEPENDENT: tl.constexpr,
-) -> None:
-    """Copies some columns of each real token to its padded place, in y's type."""
-    await_inputs(DEPENDENT)
-    b, position = positions_of(sequence, TOKENS)
-    row, _, real = locate(layout, b, position, sequence)
-    for first in range(0, COLUMNS, BLOCK):
-        column = first + tl.arange(0, BLOCK)[None, :]
-        values = tl.load(x + row[:, None] * WIDTH + FIRST_COLUMN + column, real[:, None] & (column < COLUMNS), 0)
-        values = tl.where(real[:, None], values.to(y.dtype.element_ty), FILL)
-        inside = (position < sequence)[:, None] & (column < COLUMNS)
-        tl.store(y + (b * sequence + position)[:, None] * COLUMNS + column, values, inside)

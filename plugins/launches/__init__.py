@@ -20,7 +20,7 @@ _PLANNERS: dict[str, Callable[[Call], list[Launch]]] = {
     ops.FC.name: gemm.fc,
     ops.Pool.name: tokens.pool,
     ops.Normalize.name: tokens.normalize,
-    ops.SpanLogits.name: tokens.span_logits,
+    ops.SpanLogits.name: tokens.unpack,
     ops.Pack.name: tokens.pack,
     ops.Unpack.name: tokens.unpack,
     ops.FCQKVToContext.name: attention.fc_attention,

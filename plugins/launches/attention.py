@@ -6,10 +6,11 @@ from pipeline.plugins.dtypes import FLOAT16
 from pipeline.plugins.launches import gemm
 from pipeline.plugins.launches.call import Call, only
 from pipeline.plugins.launches.hopper_gemm import ring_launch
-from pipeline.plugins.launches.tiles import SLOTS, Tile
+from pipeline.plugins.launches.tiles import ROW_BYTES, SLOTS, Tile
 from pipeline.plugins.launches.tokens import FEWEST_GROUPED_ROWS, GROUP_TOKENS, may_group
 from pipeline.plugins.ops import MAX_SEQUENCE
 from pipeline.plugins.plan import PROCESSORS, Buffer, Expr, Launch, Tiles, next_power_of_two, scratch
+from pipeline.plugins.target import Target
 
 _QUERIES = 64
 _MERGED_COLUMNS, _FEWEST_MERGED_TILES = 192, 90
@@ -21,8 +22,8 @@ def _clipping(buffer: Buffer, reach: int, *block: int) -> Tiles:
     return Tiles(before, (buffer.rows + 1, reach, buffer.width), (buffer.width, buffer.width, 1), (1, *block))
 
 
-def _hopper(call: Call, size: int, follows_own_kernel: bool, keys: int, stages: int) -> Launch:
-    qkv, heads = call.inputs["qkv"], call.attributes["num_heads"]
+def _hopper(call: Call, follows_own_kernel: bool, keys: int, slots: int) -> Launch:
+    qkv, heads, size = call.inputs["qkv"], call.attributes["num_heads"], _head_size(call)
     batch, sequence = map(Expr.of, qkv.shape[:2])
     reach = MAX_SEQUENCE
     config = {
@@ -31,7 +32,9 @@ def _hopper(call: Call, size: int, follows_own_kernel: bool, keys: int, stages: 
         "scale": call.attributes["scale"],
         "queries": _QUERIES,
         "keys": keys,
-        "stages": stages,
+        "slots": slots,
+        "queries_map": "attend_param_0",
+        "keys_map": "attend_param_7",  # a descriptor is followed by its three sizes and strides
         "reach": reach,
         "follows_own_kernel": follows_own_kernel,
     }
@@ -45,7 +48,16 @@ def _hopper(call: Call, size: int, follows_own_kernel: bool, keys: int, stages: 
         "C": config,
     }
     grid = batch * sequence.ceil_div(_QUERIES) * heads
-    return Launch("hopper_attention.attend", grid, arguments)
+    room = (slots + 1) * keys * size * 2
+    return Launch("hopper_attention.attend", grid, arguments, head=room, tail=8 * (slots + 1))
+
+
+def _evenly(launch: Launch, sharing: int, target: Target) -> Launch:
+    """Takes so much shared memory that no more blocks than this fit on a multiprocessor.
+
+    Otherwise the first multiprocessors that the kernel before leaves would get all the blocks.
+    """
+    return replace(launch, tail=max(launch.tail, target.shared_bytes // (sharing + 1) - (launch.head or 0)))
 
 
 def _portable(call: Call, size: int) -> Launch:
@@ -78,23 +90,28 @@ def _head_size(call: Call) -> int:
 
 
 def attention(call: Call, follows_own_kernel: bool = False) -> list[Launch]:
-    size = _head_size(call)
-    if _suits_hopper(call):
-        # While blocks are few, each takes more keys at a time. When they are many, more should share a processor.
-        few, some, many = (_hopper(call, size, follows_own_kernel, *shape) for shape in ((128, 3), (64, 3), (64, 2)))
-        is_few = (many.grid <= PROCESSORS * 2) & (Expr.of(call.y.shape[1]) > _QUERIES)
-        is_many = many.grid > PROCESSORS * 3
-        return [replace(few, when=is_few), replace(some, when=~is_few & ~is_many), replace(many, when=is_many)]
-    return [_portable(call, size)]
+    if not _suits_hopper(call):
+        return [_portable(call, _head_size(call))]
+    # While blocks are few, each takes more keys at a time. When they are many, more should share a processor.
+    wide, narrow = _hopper(call, follows_own_kernel, 128, 6), _hopper(call, follows_own_kernel, 64, 4)
+    sharing = narrow.grid.ceil_div(PROCESSORS)
+    is_wide = (sharing <= 2) & (Expr.of(call.y.shape[1]) > _QUERIES)
+    return [
+        *only(is_wide, (replace(_evenly(wide, n, call.target), when=sharing.equals(n)) for n in (1, 2))),
+        *only(~is_wide, (replace(_evenly(narrow, n, call.target), when=sharing.equals(n)) for n in (1, 2, 3, 4))),
+        replace(narrow, when=sharing > 4),
+    ]
 
 
 def _in_one_kernel(call: Call, slots: int) -> Launch:
     x, size = call.inputs["x"], _head_size(call)
-    tile = Tile(GROUP_TOKENS, _MERGED_COLUMNS, 128 // x.dtype.itemsize, 3, hopper=True, above=2, takers=2)
+    stages = 4 if x.dtype.itemsize == call.y.dtype.itemsize == 2 else 3  # 8 bits need room for scales, or for y
+    tile = Tile(GROUP_TOKENS, _MERGED_COLUMNS, ROW_BYTES // x.dtype.itemsize, stages, hopper=True, above=2, takers=2)
     batch, sequence = map(Expr.of, x.shape[:2])
     config = {
         "backwards": True,
         "grouped": True,
+        "overlaps": False,
         "chunk": size,
         "heads": tile.n // (3 * size),
         "scale": call.attributes["scale"],
@@ -117,9 +134,10 @@ def fc_attention(call: Call) -> list[Launch]:
     """In one kernel where short sequences give enough tiles to keep the GPU busy."""
     x = call.inputs["x"]
     qkv = scratch(FLOAT16 if x.dtype.itemsize == 1 else x.dtype, *x.shape[:2], 3 * call.y.width)
-    apart = [*gemm.fc(call.changed(y=qkv)), *attention(call.changed(qkv=qkv), follows_own_kernel=True)]
+    projecting = call.changed(y=qkv)
+    apart = [*gemm.fc(projecting), *attention(call.changed(qkv=qkv), follows_own_kernel=True)]
     across, rest = divmod(qkv.width, _MERGED_COLUMNS)
-    if rest or not _suits_hopper(call) or x.width * x.dtype.itemsize % 16 or "layout" not in call.inputs:
+    if rest or not _suits_hopper(call) or not gemm.problem_of(projecting).suits_hopper or "layout" not in call.inputs:
         return apart
     least = max(_FEWEST_MERGED_TILES * GROUP_TOKENS // across, FEWEST_GROUPED_ROWS)
     merged = may_group(*map(Expr.of, x.shape[:2])) & (x.rows > least)

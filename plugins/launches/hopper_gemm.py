@@ -4,10 +4,10 @@ from typing import Any
 
 from pipeline.plugins.dtypes import SPELLINGS
 from pipeline.plugins.launches.call import Call
-from pipeline.plugins.launches.tiles import BAND, Problem, Tile
+from pipeline.plugins.launches.tiles import BAND, ROW_BYTES, Problem, Tile
 from pipeline.plugins.plan import PROCESSORS, Buffer, Expr, Launch, Tiles, next_power_of_two
 
-_BARRIER_BYTES, _ROW_BYTES = 256, 128
+_BARRIER_BYTES = 256
 # By the number of warpgroups: a thread's registers at launch, then while it multiplies, and while it feeds.
 # Two leave half of them, so that the small kernels before and after can share the multiprocessor.
 _REGISTERS = {2: (128, 216, 40), 3: (168, 240, 24), 4: (128, 160, 32)}
@@ -37,8 +37,8 @@ def ring_launch(
         "cluster": tile.cluster,
         "steps": -(-k // (tile.k * tile.parts)),  # in each part, a stage each
         "stages": tile.stages,
-        "slabs": tile.k * itemsize // _ROW_BYTES,
-        "slab_bytes": (tile.m + tile.n) * _ROW_BYTES,
+        "slabs": tile.k * itemsize // ROW_BYTES,
+        "slab_bytes": (tile.m + tile.n) * ROW_BYTES,
         "x": f"{entry}_param_0",
         "weights": f"{entry}_param_5",  # a descriptor is followed by its two sizes and strides
         "bands": tile.bands,
@@ -53,8 +53,8 @@ def ring_launch(
     }
     operands = {
         **call.buffers("bias", "kernel_scale", "layout"),
-        "x": Tiles.of_rows(x, tile.m, _ROW_BYTES // itemsize),
-        "kernel": Tiles.of_rows(weights, tile.n // tile.above, _ROW_BYTES // itemsize),
+        "x": Tiles.of_rows(x, tile.m, ROW_BYTES // itemsize),
+        "kernel": Tiles.of_rows(weights, tile.n // tile.above, ROW_BYTES // itemsize),
         "upcoming": upcoming,
         "rows": x.rows,
     }
@@ -80,6 +80,7 @@ def launch(call: Call, problem: Problem, tile: Tile, slots: int, y: Buffer) -> L
     config = {
         # Each kernel of a layer starts on the rows that the one before it wrote last, which are still in L2.
         "backwards": problem.activation != "none",
+        "overlaps": not adds_skip and problem.n >= tile.n,  # whether the last column of tiles may move inwards
         "grouped": False,  # whether a tile's rows are a group of sequences
         "chunk": tile.chunk,  # columns that the epilogue finishes at a time
         "staged": tile.staged(problem),

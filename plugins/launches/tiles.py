@@ -12,6 +12,7 @@ from pipeline.plugins.warpgroups import aligned
 MOST_SLOTS = 32
 SLOTS = {(0, 128): MOST_SLOTS, (128, 2048): 16, (2048, 2**31 - 2): 8}  # for more rows than the first, up to the second
 BAND = 64  # the rows of one warpgroup
+ROW_BYTES = 128  # of a slab: see kernels/hopper_ring.py
 _PROCESSORS = 132
 _ROOM_FOR_FOURS = 120  # blocks at once: a cluster cannot span the chip's groups of multiprocessors
 _RESERVED_BYTES = 1024  # for barriers
@@ -22,15 +23,16 @@ _FEW_ROWS = 128
 HOPPER_SHAPES = [
     *((64, n, 128) for n in (32, 64, 96)),
     *((64, n, 128, 1, 2) for n in (32, 64, 96)),
-    (64, 32, 128, 2),
-    (64, 64, 128, 2),
+    *((64, n, 128, 2) for n in (32, 64, 96)),
     (64, 64, 128, 4),
     (64, 128, 64),
     *((64, n, 64, 1, 2) for n in (128, 192)),
+    (128, 64, 128),
     *((128, n, 64) for n in (96, 128, 160, 192, 224, 256)),
-    *((128, n, 64, 1, 2) for n in (96, 192)),
+    *((128, n, 64, 2) for n in (64, 96, 128)),
+    *((128, n, 64, 1, 2) for n in (96, 128, 192, 256)),
     *((128, n, 64, 1, 2, 2) for n in (128, 192)),
-    *((192, n, 64) for n in (128, 160, 192)),
+    *((192, n, 64) for n in (96, 128, 160, 192)),
 ]
 
 
@@ -148,29 +150,26 @@ def _is_sensible(problem: Problem, tile: Tile, rows: int) -> bool:
 def _microseconds(problem: Problem, tile: Tile, rows: int) -> float:
     """A model for ranking, fitted to timings inside encoders of hidden size 384, 768 and 1024 on an H100 SXM."""
     blocks, alone = tile.count(problem, rows), tile.finishes_alone(problem, slots_for(rows))
+    busy, area = min(blocks / _PROCESSORS, 1), tile.m * tile.n
     depth = _ceil_div(problem.k, tile.parts * tile.k) * tile.k * problem.itemsize / 2  # 8 bits go twice as fast
-    # Shared memory takes each operand once, and gives the weights once for every 64 rows. Two multiprocessors have
-    # one path to L2. The slower of the two sets the pace, softly.
-    on_path = 2 if tile.cluster > 1 or blocks > _PROCESSORS // 2 else 1
-    limits = (7.04 * (2 * tile.m + tile.n * (1 + tile.m // BAND)), 6.66 * on_path * (tile.m + tile.n / tile.above))
-    products = sum(limit**6 for limit in limits) ** (1 / 6) * depth * 1e-6
+    # The slowest of these sets the pace, softly: the tensor cores, a multiprocessor's intake, and L2. Neighbours that
+    # ask for the same rows of x are served at once, unless they are a cluster. Large weights are less often in L2.
+    of_x = 4.88 * tile.m * (1.85 if tile.above > 1 else 1)
+    of_weights = 12.2 * tile.n / tile.above * (1 + 1.11e-7 * problem.n * problem.k * problem.itemsize)
+    limits = (0.174 * area, 10.2 * (tile.m + tile.n), busy * (of_x + of_weights))
+    products = sum(limit**4 for limit in limits) ** (1 / 4) * depth * 1e-6 * (1 + 0.449 * busy)
 
-    each = 1.69e-4 if problem.adds_skip and alone else 1.21e-4 if problem.activation == "none" else 1.57e-4
-    epilogue = (
-        tile.m
-        * tile.n
-        / tile.parts
-        * each
-        * (1.24 if tile.bands == 1 else 1.3 if tile.bands == 3 and problem.adds_skip else 1)
-    )
-    exposed = 1 if tile.takers == 1 else 0.93 if problem.adds_skip else 0.44
+    activates_alone = problem.activation != "none" and tile.bands == 1
+    each = 1.02e-4 if problem.adds_skip and alone else 0.8e-4 if activates_alone else 0.62e-4
+    epilogue = area / tile.parts * each
+    exposed = 1 if tile.takers == 1 or problem.adds_skip else 0.31
     later_tiles = (_ceil_div(blocks, _PROCESSORS) - 1) * max(products + exposed * epilogue, (products + epilogue) / 2)
-    adding_parts = 0.39 + tile.m * tile.n * 2.34e-4 if tile.parts > 1 else 0
-    second_kernel = 0 if alone else 1.04 + rows * problem.n * 3.4e-6
-    # The kernels before and after start early only on multiprocessors that this one leaves free.
-    # A cluster takes them in pairs. Other blocks spread out, and so spoil a pair each.
-    crowding = 1.5 * min(blocks / _PROCESSORS, 1) + 0.8 * min(blocks * (1 if tile.cluster > 1 else 2) / _PROCESSORS, 1)
-    return products + epilogue + later_tiles + adding_parts + second_kernel + crowding
+    later_tiles *= 1.08 if tile.bands == 3 else 1  # at the power limit, which long kernels reach, these are slower
+    adding_parts = 0.874e-4 * area + 0.8 * busy * (tile.parts == 4) if tile.parts > 1 else 0
+    second_kernel = 0 if alone else 0.63 + rows * problem.n * 1e-6
+    # A block starts early only where the kernel before leaves room for all of it, and for all of its cluster.
+    starting = 0.44 * (tile.m > BAND) + 0.57 * busy**2 * (tile.cluster > 1)
+    return starting + products + epilogue + later_tiles + adding_parts + second_kernel
 
 
 @functools.cache

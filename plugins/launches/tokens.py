@@ -32,39 +32,26 @@ def pack(call: Call) -> list[Launch]:
     return [Launch("packing.measure", batch, measure, _warps_for(block, 8)), *only(batch > 1, stacks)]
 
 
-def _copy(call: Call, first_column: int, columns: int, fill: float) -> list[Launch]:
-    x = call.inputs["x"]
+def unpack(call: Call) -> list[Launch]:
+    """Also for SpanLogits, which takes one column."""
+    x, finishes = call.inputs["x"], "gamma" in call.inputs
     batch, sequence = map(Expr.of, x.shape[:2] if "layout" in call.inputs else (1, x.rows))
-    block = min(next_power_of_two(columns), 1024)
-    tokens = min(2048 // block, 128)
+    columns = 1 if "column" in call.attributes else call.y.width
+    block = next_power_of_two(columns if finishes else min(columns, 1024))
+    tokens = max(1024 // block, 1) if finishes else min(2048 // block, 128)
     arguments = {
-        **call.buffers("x", "layout"),
+        **call.buffers("x", "gamma", "beta", "layout"),
         "y": call.y,
         "sequence": sequence,
         "WIDTH": x.width,
-        "FIRST_COLUMN": first_column,
+        "FIRST_COLUMN": call.attributes.get("column", 0),
         "COLUMNS": columns,
-        "FILL": fill,
+        "FILL": call.attributes.get("fill", 0),
+        "EPSILON": call.attributes.get("epsilon", 0),
         "TOKENS": tokens,
         "BLOCK": block,
     }
-    return [Launch("packing.unpack", batch * sequence.ceil_div(tokens), arguments)]
-
-
-def unpack(call: Call) -> list[Launch]:
-    if "gamma" not in call.inputs:
-        return _copy(call, 0, call.y.width, 0)
-    (batch, sequence), block = map(Expr.of, call.y.shape[:2]), next_power_of_two(call.y.width)
-    tokens = max(1024 // block, 1)
-    sizes = {"WIDTH": call.y.width, "EPSILON": call.attributes["epsilon"], "TOKENS": tokens, "BLOCK": block}
-    arguments = {**call.buffers("x", "gamma", "beta", "layout"), "y": call.y, "sequence": sequence, **sizes}
-    return [
-        Launch("norm.finish_and_unpack", batch * sequence.ceil_div(tokens), arguments, _warps_for(tokens * block, 16))
-    ]
-
-
-def span_logits(call: Call) -> list[Launch]:
-    return _copy(call, call.attributes["column"], 1, call.attributes["fill"])
+    return [Launch("unpacking.unpack", batch * sequence.ceil_div(tokens), arguments, _warps_for(tokens * block, 16))]
 
 
 def embedding(call: Call) -> list[Launch]:

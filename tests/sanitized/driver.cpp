@@ -2,6 +2,7 @@
 #include <cuda.h>
 
 #include <cstring>
+#include <map>
 #include <set>
 #include <string>
 
@@ -11,6 +12,7 @@ constexpr int kProcessors = 132;
 int theContext;
 thread_local CUcontext current;
 std::set<std::string> entries;
+std::map<CUfunction, int> allowedSharedBytes;
 
 CUresult needsContext() { return current ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT; }
 
@@ -48,7 +50,13 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char* name) {
   return needsContext();
 }
 
-CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute attribute, int) {
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute attribute, CUfunction function) {
+  *value = allowedSharedBytes[function];
+  return attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES ? needsContext() : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+  allowedSharedBytes[function] = value;
   return attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES ? needsContext() : CUDA_ERROR_INVALID_VALUE;
 }
 
@@ -68,6 +76,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType, cuuint32_
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments, void**) {
+  if (static_cast<int>(config->sharedMemBytes) > allowedSharedBytes[function]) return CUDA_ERROR_INVALID_VALUE;
   const bool dependent = config->numAttrs == 1 &&
                          config->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
                          config->attrs->value.programmaticStreamSerializationAllowed;
