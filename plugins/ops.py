@@ -86,7 +86,7 @@ EmbLayerNorm = Op(
 QKVToContext = Op("QKVToContext", "qkv mask? relative_bias? layout?", bodies.attention, _ATTENTION, _head_fits)
 SkipLayerNorm = Op("SkipLayerNorm", "x skip gamma beta layout?", bodies.skip_layer_norm, _NORM, _row_fits)
 FC = Op("FC", f"{_LINEAR} {_BUILT}", bodies.fc, {"activation": "none"})
-Pool = Op("Pool", "x mask? layout?", bodies.pool, {"mode": "first"})
+Pool = Op("Pool", "x mask? layout?", bodies.pool, {"mode": "first", "spreads_nan": None})
 Normalize = Op("Normalize", "x", bodies.normalize, _NORM, _row_fits)
 SpanLogits = Op("SpanLogits", "x layout?", bodies.span_logits, {"column": 0, "fill": bodies.LOWEST})
 

@@ -103,6 +103,23 @@ def test_8_bits_saturate_beyond_the_calibration(run, precision):
     assert_close(run(model, feeds, precision, few)["hidden"], bodies["hidden"], tolerance=0.1)
 
 
+@pytest.mark.parametrize("mode", ["first", "last_real"])
+def test_overflow_at_one_token_spoils_its_sequences_vector_though_int8_has_no_nan(run, mode):
+    b = Builder()
+    x, mask = b.embedding(64), b.input("attention_mask")
+    tables = ops.operands(x.inputs[0])
+    tables["word_embeddings"].values[:, 0] = tables["position_embeddings"].values[:, 0] = 0
+    tables["word_embeddings"].values[7, 0], tables["gamma"].values[0] = 100, 1e4  # word 7 gives 79,000
+    x = b.layer(b.layer(x, 2, mask), 2, mask)
+    model = b.model(hidden=x, pooled=b.pool(x, mode, None if mode == "first" else mask))
+    good, feeds = feeds_for(MASKS), feeds_for(MASKS)
+    good["input_ids"][good["input_ids"] == 7] = feeds["input_ids"][feeds["input_ids"] == 7] = 8
+    feeds["input_ids"][3, 2] = feeds["input_ids"][0, 4] = 7  # the second lies under the padding
+    found = run(model, feeds, "int8", good)["pooled"]
+    assert np.isnan(found[3]).all()
+    assert np.isfinite(np.delete(found, 3, 0)).all()
+
+
 def test_bad_id_spoils_its_whole_sequence_though_int8_has_no_nan(run):
     good, feeds = feeds_for(MASKS), feeds_for(MASKS)
     feeds["input_ids"][1, 3] = feeds["input_ids"][0, 4] = WORDS  # the second lies under the padding

@@ -121,7 +121,7 @@ def quantise(graph: gs.Graph, chosen: Quantisation) -> None:
             change(maker, y_grid=gs.Constant(f"{node.name}_x_grid", _int8_grid(extent, kernel, chosen.trained, is_sum)))
         _to_int8(node, ops.operands(maker)["y_grid"])
     if nodes and chosen.dtype == INT8:
-        for node in (node for node in graph.nodes if ops.is_plugin(node, ops.EmbLayerNorm)):
+        for node in (node for node in graph.nodes if ops.is_plugin(node, ops.EmbLayerNorm, ops.Pool)):
             change(node, spreads_nan=1)
 
 

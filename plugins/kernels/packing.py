@@ -100,28 +100,31 @@ def locate(layout: tl.tensor, b: tl.tensor, position: tl.tensor, sequence: tl.te
 def measure(
     mask: tl.tensor,
     layout: tl.tensor,
+    batch: tl.tensor,
     sequence: tl.tensor,
     KEEP_FIRST: tl.constexpr,
+    SEQUENCES: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """Fills one sequence's record as if it were alone. `stack` then finishes a batch of several."""
+    """Fills the records of some sequences as if there were no others, and without groups. `stack` does the rest."""
     await_inputs(DEPENDENT)
-    b = tl.program_id(0)
-    record = record_of(layout, b, sequence)
-    position = tl.arange(0, BLOCK)
-    given = tl.load(mask + b * sequence + position, position < sequence, 0)
+    b = tl.program_id(0) * SEQUENCES + tl.arange(0, SEQUENCES)[:, None]
+    record, position = record_of(layout, b, sequence), tl.arange(0, BLOCK)[None, :]
+    inside = (b < batch) & (position < sequence)
+    given = tl.load(mask + b * sequence + position, inside, 0)
     real = (given != 0).to(tl.int32)
-    keys, faulty = tl.sum(real), tl.max(tl.where(given != 1, real, 0))
-    slot = tl.where(real != 0, tl.cumsum(real, 0) - 1, -1)
+    keys, faulty = tl.sum(real, 1, keep_dims=True), tl.max(tl.where(given != 1, real, 0), 1, keep_dims=True)
+    slot = tl.where(real != 0, tl.cumsum(real, 1) - 1, -1)
     if KEEP_FIRST:
-        slot = tl.where((position == 0) & (real == 0), keys, slot)
-    length = tl.max(slot) + 1
-    tl.store(record + HEADER + position, slot, position < sequence)
+        slot = tl.where(inside & (position == 0) & (real == 0), keys, slot)
+    length = tl.max(slot, 1, keep_dims=True) + 1
+    tl.store(record + HEADER + position, slot, inside)
     tl.store(record + HEADER + sequence + slot, position, slot >= 0)
-    field = tl.arange(0, HEADER)
-    counts = tl.where((field == LENGTH) | (field == TOTAL), length, tl.where(field == FAULTY, faulty, 0))
-    tl.store(record + field, tl.where(field == GROUPS, 1, tl.where(field == KEYS, keys, counts)))
+    field = tl.arange(0, HEADER)[None, :]
+    header = tl.where(field == START, tl.cumsum(length, 0) - length, tl.where(field == TOTAL, tl.sum(length), 0))
+    header = tl.where(field == LENGTH, length, tl.where(field == KEYS, keys, tl.where(field == FAULTY, faulty, header)))
+    tl.store(record + field, header, b < batch)
 
 
 @triton.jit

@@ -24,6 +24,7 @@ def pool(
     sequence: tl.tensor,
     WIDTH: tl.constexpr,
     MODE: tl.constexpr,
+    SPREADS_NAN: tl.constexpr,
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -69,4 +70,11 @@ def pool(
             pooled /= tl.sqrt(tl.maximum(count, 1.0))
         else:
             pooled /= tl.maximum(count, 1.0)
+    if SPREADS_NAN:  # INT8 has no NaN, so a token that overflowed gave the others wrong numbers instead
+        spoilt = tl.zeros([128], tl.int32)
+        for chunk in range(0, sequence, 128):
+            rows, reals = _real_rows(layout, mask, b, chunk + tl.arange(0, 128), sequence)
+            sample = tl.load(x + rows * WIDTH, reals, 0)
+            spoilt |= (sample != sample).to(tl.int32)
+        pooled = tl.where(tl.max(spoilt) != 0, float("nan"), pooled)
     tl.store(y + b * WIDTH + column, pooled, column < WIDTH)

@@ -17,8 +17,6 @@ _PROCESSORS = 132
 _ROOM_FOR_FOURS = 120  # blocks at once: a cluster cannot span the chip's groups of multiprocessors
 _RESERVED_BYTES = 1024  # for barriers
 
-_FEW_ROWS = 128
-
 # Rows, columns, depth of a step in 16-bit elements, and then Tile's `parts`, `above` and `takers`.
 HOPPER_SHAPES = [
     *((64, n, 128) for n in (32, 64, 96)),
@@ -144,32 +142,38 @@ def _is_sensible(problem: Problem, tile: Tile, rows: int) -> bool:
             and blocks <= (_PROCESSORS if tile.parts == 2 else _ROOM_FOR_FOURS)
         )
     idles = tile.above > 1 and down % 2 and down < 8
-    return tile.stages >= 3 and tile.n <= max(problem.n, 32) and not idles
+    spills = problem.adds_skip and tile.own_rows * tile.n > 128 * 128 and tile.takers > 1
+    return tile.stages >= 3 and tile.n <= max(problem.n, 32) and not idles and not spills
 
 
 def _microseconds(problem: Problem, tile: Tile, rows: int) -> float:
-    """A model for ranking, fitted to timings inside encoders of hidden size 384, 768 and 1024 on an H100 SXM."""
+    """A model for ranking, fitted to the times of whole encoders of hidden size 384, 768 and 1024 on an H100 SXM.
+
+    A GEMM's own time would mislead: its tile also decides how early the next kernel starts.
+    """
     blocks, alone = tile.count(problem, rows), tile.finishes_alone(problem, slots_for(rows))
     busy, area = min(blocks / _PROCESSORS, 1), tile.m * tile.n
-    depth = _ceil_div(problem.k, tile.parts * tile.k) * tile.k * problem.itemsize / 2  # 8 bits go twice as fast
+    megabytes, steps = problem.n * problem.k * problem.itemsize / 1e6, _ceil_div(problem.k, tile.parts * tile.k)
     # The slowest of these sets the pace, softly: the tensor cores, a multiprocessor's intake, and L2. Neighbours that
     # ask for the same rows of x are served at once, unless they are a cluster. Large weights are less often in L2.
-    of_x = 4.88 * tile.m * (1.85 if tile.above > 1 else 1)
-    of_weights = 12.2 * tile.n / tile.above * (1 + 1.11e-7 * problem.n * problem.k * problem.itemsize)
-    limits = (0.174 * area, 10.2 * (tile.m + tile.n), busy * (of_x + of_weights))
-    products = sum(limit**4 for limit in limits) ** (1 / 4) * depth * 1e-6 * (1 + 0.449 * busy)
+    from_l2 = 5 * tile.m * (tile.above > 1) + 11.8 * tile.n / tile.above * (1 + 0.149 * megabytes)
+    limits = (0.184 * area, 12.2 * (tile.m + tile.n), busy * from_l2)
+    depth = steps * tile.k * problem.itemsize / 2  # 8 bits go twice as fast
+    products = sum(limit**4 for limit in limits) ** (1 / 4) * depth * 1e-6 * (1 + 0.359 * busy)
 
-    activates_alone = problem.activation != "none" and tile.bands == 1
-    each = 1.02e-4 if problem.adds_skip and alone else 0.8e-4 if activates_alone else 0.62e-4
-    epilogue = area / tile.parts * each
-    exposed = 1 if tile.takers == 1 or problem.adds_skip else 0.31
+    each = 1.54 if problem.adds_skip and alone else 0.455 if problem.activation == "none" else 0.765
+    epilogue = area / tile.parts * each * 1e-4 * (1.13 if tile.bands == 1 else 1)
+    exposed = 1 if tile.takers == 1 or problem.adds_skip else 0.314
     later_tiles = (_ceil_div(blocks, _PROCESSORS) - 1) * max(products + exposed * epilogue, (products + epilogue) / 2)
-    later_tiles *= 1.08 if tile.bands == 3 else 1  # at the power limit, which long kernels reach, these are slower
-    adding_parts = 0.874e-4 * area + 0.8 * busy * (tile.parts == 4) if tile.parts > 1 else 0
-    second_kernel = 0 if alone else 0.63 + rows * problem.n * 1e-6
-    # A block starts early only where the kernel before leaves room for all of it, and for all of its cluster.
-    starting = 0.44 * (tile.m > BAND) + 0.57 * busy**2 * (tile.cluster > 1)
-    return starting + products + epilogue + later_tiles + adding_parts + second_kernel
+    # Long kernels reach the power limit. Then each byte that a tile loads costs time, and so does a third band.
+    later_tiles *= 0.88 + 13 * (tile.m + tile.n / tile.above) / area + 0.05 * (tile.bands == 3)
+    # A split depth also leaves the next weights unfetched.
+    splitting = 1.8e-4 * area + 0.113 * megabytes + busy * (0.2 + 0.281 * (tile.parts == 4)) if tile.parts > 1 else 0
+    second_kernel = 0 if alone else 1.13 + rows * problem.n * 1e-6
+    # Kernels start early, and fill their ring with weights, only where the one before leaves room.
+    head_start = 0.175 * megabytes * min(tile.stages / steps, 1) * (1 - busy)
+    starting = 1.2 * busy + 0.246 * (tile.m > BAND) - head_start
+    return starting + products + epilogue + later_tiles + splitting + second_kernel
 
 
 @functools.cache
@@ -178,12 +182,7 @@ def ranked(problem: Problem, rows: int) -> list[Tile]:
     if not problem.suits_hopper:
         return [_portable(problem, rows)]
     tiles = [tile for shape in HOPPER_SHAPES if _is_sensible(problem, tile := hopper_tile(problem, *shape), rows)]
-
-    def cost(tile: Tile) -> tuple[bool, float]:
-        """With few rows, each GEMM leaves half of the GPU to the next, which loads its weights meanwhile."""
-        return rows <= _FEW_ROWS and tile.count(problem, rows) > _PROCESSORS // 2, _microseconds(problem, tile, rows)
-
-    return sorted(tiles, key=cost)
+    return sorted(tiles, key=lambda tile: _microseconds(problem, tile, rows))
 
 
 def fastest(problem: Problem, rows: int) -> Tile:

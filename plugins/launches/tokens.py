@@ -6,6 +6,7 @@ from pipeline.plugins.plan import Buffer, Expr, Launch, next_power_of_two
 LAYOUT_HEADER, GROUP_TOKENS = 8, 128  # kernels/packing.py describes the layout
 # Up to this many rows, a kernel's time is its latency, which more warps to a row shorten.
 _FEW_ROWS = 1024
+_MOST_MEASURED = 4096  # positions that one block measures. A batch within that needs no second kernel.
 FEWEST_GROUPED_ROWS, _LEAST_GROUP_TOKENS = 704, 104
 
 
@@ -22,14 +23,21 @@ def may_group(batch: Expr, sequence: Expr) -> Expr:
 def pack(call: Call) -> list[Launch]:
     batch, sequence = map(Expr.of, call.inputs["mask"].shape)
     block = next_power_of_two(max(call.max_sequence, 32))
-    common = {"layout": call.y, "sequence": sequence}
-    measure = {**common, **call.buffers("mask"), "KEEP_FIRST": call.attributes["keep_first"], "BLOCK": block}
-    grouped = may_group(batch, sequence)
+    common = {"layout": call.y, "batch": batch, "sequence": sequence}
+    grouped, most = may_group(batch, sequence), max(_MOST_MEASURED // block, 1)
+    at_once = (batch <= most) & ~grouped
+
+    def measure(count: int, when: Expr) -> Launch:
+        sizes = {"KEEP_FIRST": call.attributes["keep_first"], "SEQUENCES": count, "BLOCK": block}
+        arguments, warps = {**common, **call.buffers("mask"), **sizes}, _warps_for(count * block, 8)
+        return Launch("packing.measure", batch.ceil_div(count), arguments, warps, when=when)
+
     stacks = [
-        Launch("packing.stack", Expr.of(1), {**common, "batch": batch, "RUNS": 4, "GROUPED": wanted}, when=when)
+        Launch("packing.stack", Expr.of(1), {**common, "RUNS": 4, "GROUPED": wanted}, when=when)
         for wanted, when in ((True, grouped), (False, ~grouped))
     ]
-    return [Launch("packing.measure", batch, measure, _warps_for(block, 8)), *only(batch > 1, stacks)]
+    together = at_once & (batch > 1)
+    return [measure(1, ~together), measure(most, together), *only(~at_once, stacks)]
 
 
 def unpack(call: Call) -> list[Launch]:
@@ -118,7 +126,13 @@ def pool(call: Call) -> list[Launch]:
     batch, sequence = map(Expr.of, call.inputs["x"].shape[:2])
     mode = call.attributes["mode"]
     block = 1024 if mode == "first" else 128
-    sizes = {"WIDTH": call.y.width, "MODE": mode, "TOKENS": 32, "BLOCK": block}
+    sizes = {
+        "WIDTH": call.y.width,
+        "MODE": mode,
+        "SPREADS_NAN": bool(call.attributes.get("spreads_nan")),
+        "TOKENS": 32,
+        "BLOCK": block,
+    }
     arguments = {**call.buffers("x", "mask", "layout"), "y": call.y, "sequence": sequence, **sizes}
     return [Launch("pooling.pool", batch * Expr.of(call.y.width).ceil_div(block), arguments)]
 
