@@ -121,8 +121,11 @@ def measure(
     length = tl.max(slot, 1, keep_dims=True) + 1
     tl.store(record + HEADER + position, slot, inside)
     tl.store(record + HEADER + sequence + slot, position, slot >= 0)
+    # Not a cumsum: Triton 3.6 crashes on one down a single column.
+    earlier = tl.arange(0, SEQUENCES)[None, :] < tl.arange(0, SEQUENCES)[:, None]
+    start = tl.sum(tl.where(earlier, tl.trans(length), 0), 1, keep_dims=True)
     field = tl.arange(0, HEADER)[None, :]
-    header = tl.where(field == START, tl.cumsum(length, 0) - length, tl.where(field == TOTAL, tl.sum(length), 0))
+    header = tl.where(field == START, start, tl.where(field == TOTAL, tl.sum(length), 0))
     header = tl.where(field == LENGTH, length, tl.where(field == KEYS, keys, tl.where(field == FAULTY, faulty, header)))
     tl.store(record + field, header, b < batch)
 
