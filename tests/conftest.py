@@ -1,4 +1,6 @@
+import fcntl
 import os
+from pathlib import Path
 
 # Kernels that this process imports run in Triton's interpreter. Builds compile in processes of their own.
 os.environ["TRITON_INTERPRET"] = "1"
@@ -14,6 +16,18 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {reason}"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """GPU tests run side by side, except those marked `alone`. While one of these waits, it holds the door shut."""
+    if not item.get_closest_marker("gpu"):
+        return (yield)
+    with Path(__file__).open() as door, Path(__file__).with_name("__init__.py").open() as room:
+        fcntl.flock(door, fcntl.LOCK_EX)
+        fcntl.flock(room, fcntl.LOCK_EX if item.get_closest_marker("alone") else fcntl.LOCK_SH)
+        fcntl.flock(door, fcntl.LOCK_UN)
+        return (yield)
 
 
 @pytest.fixture

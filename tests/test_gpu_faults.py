@@ -138,6 +138,7 @@ def test_plugins_run_on_a_thread_with_no_cuda_context(session, torch):
     np.testing.assert_equal({name: tensor.cpu().numpy() for name, tensor in outputs.items()}, wanted)
 
 
+@pytest.mark.alone
 def test_gpu_memory_levels_off_over_changing_shapes(session, torch):
     random = np.random.default_rng(0)
     arrays = [request_for(np.ones((batch, length))) for batch in (1, 2, 3, 4) for length in range(1, 100, 7)]
@@ -152,6 +153,7 @@ def test_gpu_memory_levels_off_over_changing_shapes(session, torch):
     assert after(5000) - before < 32 * MIB
 
 
+@pytest.mark.alone
 def test_closed_sessions_give_their_memory_back(engine):
     """Each takes several MiB."""
 
