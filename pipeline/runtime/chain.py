@@ -15,7 +15,6 @@ from pipeline.runtime.graphs import Graph, GraphCache
 from pipeline.runtime.program import CACHED_SHAPES, ByShapes, Shapes, offsets_of
 
 _SHORTEST_GRAPH = 4  # nodes
-_GARBAGE = 0xFF  # NaN in every float type. TensorRT clears no memory, so no kernel may count on that.
 
 
 class Chain:
@@ -79,9 +78,7 @@ class Chain:
         largest = tuple([tuple(map(max, new, old)) for new, old in zip(shapes, self._largest, strict=True)])
         if largest != self._largest:
             offsets, workspaces, end = self._blueprint.place(largest, self._output_tensors)
-            self._memory = cuda.Memory(self._device, end)
-            cuda.fill(self._memory.address, _GARBAGE, end, 0)
-            cuda.synchronize(0)
+            self._memory = cuda.garbage(self._device, end)  # TensorRT clears none, so no kernel may count on that
             self._point({name: self._memory.address + offset for name, offset in offsets.items()})
             self._steps["workspace"] = [self._memory.address + offset for offset in workspaces]
             self._largest = largest

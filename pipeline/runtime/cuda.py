@@ -165,3 +165,11 @@ def copy_rows(to: int, to_pitch: int, source: int, source_pitch: int, width: int
 
 def fill(address: int, byte: int, size: int, stream: int) -> None:
     checked(driver.cuMemsetD8Async(address, byte, size, stream))
+
+
+def garbage(device: Device, size: int) -> Memory:
+    """New memory that reads as NaN in every float type."""
+    memory = Memory(device, size)
+    fill(memory.address, 0xFF, size, 0)
+    synchronize(0)
+    return memory

@@ -57,7 +57,8 @@ class Staging:
 
     def _reserve(self, size: int) -> None:
         self._layouts = ByShapes[_Layout]()
-        self._host, self.memory = cuda.PinnedMemory(self._device, size), cuda.Memory(self._device, size)
+        self._host = cuda.PinnedMemory(self._device, size)
+        self.memory = cuda.garbage(self._device, size)  # the copy back also reads the gaps between the outputs
 
     def _layout_for(self, shapes: Shapes) -> _Layout:
         if known := self._layouts.get(shapes):
