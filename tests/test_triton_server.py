@@ -96,8 +96,8 @@ def server(bert_engine, bert_onnx, unmasked_mean, tmp_path_factory):
         yield running
 
 
-def request_of(length, rows=1):
-    ids = np.random.default_rng(length).integers(5, 200, (rows, length))
+def request_of(length, rows=1, words=200):
+    ids = np.random.default_rng(length).integers(5, words, (rows, length))
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": ids % 2}
 
 
@@ -131,7 +131,7 @@ def test_requests_of_different_lengths_run_as_one_batch(model, tolerance, server
 
 def test_stored_model_is_served(server, tmp_path):
     shutil.unpack_archive(STORED, tmp_path, filter="data")
-    requests = [request_of(4), request_of(9)]
+    requests = [request_of(length, words=112) for length in (4, 9)]
     assert_equal_to_solo_runs(
         ask_at_once(server[0], "stored", requests), requests, tmp_path / "stored/1/fused.onnx", 1e-4
     )
