@@ -78,7 +78,7 @@ class Chain:
         largest = tuple([tuple(map(max, new, old)) for new, old in zip(shapes, self._largest, strict=True)])
         if largest != self._largest:
             offsets, workspaces, end = self._blueprint.place(largest, self._output_tensors)
-            self._memory = cuda.garbage(self._device, end)  # TensorRT clears none, so no kernel may count on that
+            self._memory = cuda.garbage(self._device, end)  # TensorRT clears no memory, so no kernel may count on zeros
             self._point({name: self._memory.address + offset for name, offset in offsets.items()})
             self._steps["workspace"] = [self._memory.address + offset for offset in workspaces]
             self._largest = largest

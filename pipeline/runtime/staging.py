@@ -57,8 +57,8 @@ class Staging:
 
     def _reserve(self, size: int) -> None:
         self._layouts = ByShapes[_Layout]()
-        self._host = cuda.PinnedMemory(self._device, size)
-        self.memory = cuda.garbage(self._device, size)  # the copy back also reads the gaps between the outputs
+        # Both grow or neither does. The GPU's is filled, since the copy back also reads the gaps between the outputs.
+        self._host, self.memory = cuda.PinnedMemory(self._device, size), cuda.garbage(self._device, size)
 
     def _layout_for(self, shapes: Shapes) -> _Layout:
         if known := self._layouts.get(shapes):
