@@ -73,6 +73,7 @@ _NARROWED = "y_scale? y_grid?"
 _BUILT = f"x_scale? x_grid? kernel_scale? {_NARROWED} upcoming? layout?"
 _LINEAR = "x kernel bias"
 _NORM = {"epsilon": 1e-12}
+_LAST = {"spreads_nan": None}  # of the ops that can give an engine's results: see kernels/spreading.py
 _ATTENTION = {"num_heads": 1, "scale": 1.0}
 
 EmbLayerNorm = Op(
@@ -80,24 +81,25 @@ EmbLayerNorm = Op(
     "input_ids token_type_ids? position_ids? word_embeddings position_embeddings token_type_embeddings?"
     f" gamma beta {_NARROWED} upcoming? layout?",
     bodies.embedding,
-    {**_NORM, "positions": "sequence", "position_offset": 0, "spreads_nan": None},
+    {**_NORM, "positions": "sequence", "position_offset": 0},
     _row_fits,
 )
 QKVToContext = Op("QKVToContext", "qkv mask? relative_bias? layout?", bodies.attention, _ATTENTION, _head_fits)
 SkipLayerNorm = Op("SkipLayerNorm", "x skip gamma beta layout?", bodies.skip_layer_norm, _NORM, _row_fits)
-FC = Op("FC", f"{_LINEAR} {_BUILT}", bodies.fc, {"activation": "none"})
-Pool = Op("Pool", "x mask? layout?", bodies.pool, {"mode": "first", "spreads_nan": None})
-Normalize = Op("Normalize", "x", bodies.normalize, _NORM, _row_fits)
-SpanLogits = Op("SpanLogits", "x layout?", bodies.span_logits, {"column": 0, "fill": bodies.LOWEST})
+FC = Op("FC", f"{_LINEAR} {_BUILT}", bodies.fc, {"activation": "none", **_LAST})
+Pool = Op("Pool", "x mask? layout?", bodies.pool, {"mode": "first", **_LAST})
+Normalize = Op("Normalize", "x", bodies.normalize, {**_NORM, **_LAST}, _row_fits)
+SpanLogits = Op("SpanLogits", "x layout?", bodies.span_logits, {"column": 0, "fill": bodies.LOWEST, **_LAST})
 
 # Only `build` writes these.
 Pack = Op("Pack", "mask", bodies.pack, {"keep_first": 0})
-Unpack = Op("Unpack", "x gamma? beta? layout?", bodies.unpack, {"epsilon": None})  # with gamma, a FinishNorm too
+# With gamma, this is a FinishNorm too.
+Unpack = Op("Unpack", "x gamma? beta? layout?", bodies.unpack, {"epsilon": None, **_LAST})
 # A deferred LayerNorm: FCSkip gives the sum before it, and the sum's readers normalise. `epsilon` is always that
 # of the sum that a node reads. A sum's own gamma and beta are folded into its readers, and noted for `validate`.
 FCSkip = Op("FCSkip", f"{_LINEAR} skip skip_gamma? {_BUILT}", bodies.fc_skip, {**_NORM, "own_norm": None})
-NormFC = Op("NormFC", f"{_LINEAR} {_BUILT}", bodies.norm_fc, {**_NORM, "activation": "none"})
-FinishNorm = Op("FinishNorm", f"x gamma beta {_NARROWED} layout?", bodies.finish_norm, _NORM)
+NormFC = Op("NormFC", f"{_LINEAR} {_BUILT}", bodies.norm_fc, {**_NORM, "activation": "none", **_LAST})
+FinishNorm = Op("FinishNorm", f"x gamma beta {_NARROWED} layout?", bodies.finish_norm, {**_NORM, **_LAST})
 FCQKVToContext = Op(
     "FCQKVToContext",
     f"{_LINEAR} mask? relative_bias? {_BUILT}",

@@ -3,6 +3,7 @@
 import importlib.metadata
 
 import numpy as np
+import onnx_graphsurgeon as gs
 import pytest
 
 from pipeline.passes import lowering
@@ -103,19 +104,33 @@ def test_8_bits_saturate_beyond_the_calibration(run, precision):
     assert_close(run(model, feeds, precision, few)["hidden"], bodies["hidden"], tolerance=0.1)
 
 
-@pytest.mark.parametrize("mode", ["first", "last_real"])
-def test_overflow_at_one_token_spoils_its_sequences_vector_though_int8_has_no_nan(run, mode):
+HEADS = {
+    "first token": lambda b, x, mask: b.pool(x, "first"),
+    "last token": lambda b, x, mask: b.pool(x, "last_real", mask),
+    "hidden states": lambda b, x, mask: x,
+    "token labels": lambda b, x, mask: b.fc(x, 3),
+    "span logits": lambda b, x, mask: b.add(ops.SpanLogits(x=b.fc(x, 2), column=1), None, None),
+    "standard node": lambda b, x, mask: b.add(gs.Node("Neg", inputs=[b.fc(x, 3)]), None, None, 3),
+    "padding computed": lambda b, x, mask: b.add(
+        gs.Node("Transpose", attrs={"perm": [0, 2, 1]}, inputs=[x]), None, 64, None
+    ),
+}
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_overflow_at_one_token_spoils_its_whole_sequence_though_int8_has_no_nan(run, head):
     b = Builder()
     x, mask = b.embedding(64), b.input("attention_mask")
     tables = ops.operands(x.inputs[0])
     tables["word_embeddings"].values[:, 0] = tables["position_embeddings"].values[:, 0] = 0
     tables["word_embeddings"].values[7, 0], tables["gamma"].values[0] = 100, 1e4  # word 7 gives 79,000
-    x = b.layer(b.layer(x, 2, mask), 2, mask)
-    model = b.model(hidden=x, pooled=b.pool(x, mode, None if mode == "first" else mask))
+    model = b.model(y=HEADS[head](b, b.layer(b.layer(x, 2, mask), 2, mask), mask))
     good, feeds = feeds_for(MASKS), feeds_for(MASKS)
     good["input_ids"][good["input_ids"] == 7] = feeds["input_ids"][feeds["input_ids"] == 7] = 8
-    feeds["input_ids"][3, 2] = feeds["input_ids"][0, 4] = 7  # the second lies under the padding
-    found = run(model, feeds, "int8", good)["pooled"]
+    feeds["input_ids"][3, 2] = 7
+    if head != "padding computed":
+        feeds["input_ids"][0, 4] = 7  # under the padding
+    found = run(model, feeds, "int8", good)["y"]
     assert np.isnan(found[3]).all()
     assert np.isfinite(np.delete(found, 3, 0)).all()
 

@@ -74,6 +74,7 @@ def lower(
     precision.narrow(graph, dtype, keep_vectors=True)
     precision.cast_unsupported_inputs(graph)
     rewrite(graph, precision.CASTS_ON_PLUGINS)
+    quantisation.spread_nan(graph)
     lookahead.announce_weights(graph)
     tidy(graph)
     return Lowered(model, notes)

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from pipeline.passes.graph import change, is_used_once, made_by
+from pipeline.passes.graph import change, is_output, is_used_once, made_by, readers
 from pipeline.passes.lowering.folder import Folder
 from pipeline.plugins import ops
-from pipeline.plugins.dtypes import FLOAT8, FLOAT32, INT8, INT32
+from pipeline.plugins.dtypes import FLOAT8, FLOAT32, INT8, INT32, PRECISIONS, dtype_of
 
 _GEMMS = (ops.FC, ops.NormFC, ops.FCSkip, ops.FCQKVToContext)
 _LARGEST = {FLOAT8: 448, INT8: 127}
@@ -120,8 +120,26 @@ def quantise(graph: gs.Graph, chosen: Quantisation) -> None:
                 extent = _with_headroom(extent)  # a mean over fewer tokens than in the examples is larger
             change(maker, y_grid=gs.Constant(f"{node.name}_x_grid", _int8_grid(extent, kernel, chosen.trained, is_sum)))
         _to_int8(node, ops.operands(maker)["y_grid"])
-    if nodes and chosen.dtype == INT8:
-        for node in (node for node in graph.nodes if ops.is_plugin(node, ops.EmbLayerNorm, ops.Pool)):
+
+
+def _gives_padded_tokens(node: gs.Node, graph: gs.Graph, is_packed: bool) -> bool:
+    """To the caller or to standard nodes."""
+    y = node.outputs[0]
+    if is_packed:
+        leaves = ops.is_plugin(node, ops.Unpack, ops.SpanLogits) and "layout" in ops.operands(node)
+    else:
+        leaves = is_output(graph, y) or not all(map(ops.is_plugin, readers(y)))
+    return leaves and len(node.inputs[0].shape) == 3 and dtype_of(y) in PRECISIONS.values()
+
+
+def spread_nan(graph: gs.Graph) -> None:
+    """In INT8, a sequence's results must all be NaN if one token's are: see kernels/spreading.py."""
+    plugins = list(filter(ops.is_plugin, graph.nodes))
+    if not any("x_grid" in ops.operands(node) for node in plugins):
+        return
+    is_packed = any(ops.is_plugin(node, ops.Pack) for node in plugins)
+    for node in (node for node in plugins if "spreads_nan" in ops.OPS[node.op].attributes):
+        if ops.is_plugin(node, ops.Pool) or _gives_padded_tokens(node, graph, is_packed):
             change(node, spreads_nan=1)
 
 

@@ -21,19 +21,6 @@ def _look_up(
 
 
 @triton.jit
-def _any_outside(
-    ids: tl.tensor, layout: tl.tensor, b: tl.tensor, sequence: tl.tensor, ENTRIES: tl.constexpr
-) -> tl.tensor:
-    """Whether any real token of the sequence has an index outside its table."""
-    found = tl.zeros([128], tl.int32)
-    for first in range(0, sequence, 128):
-        position = first + tl.arange(0, 128)
-        index = tl.load(ids + position, locate(layout, b, position, sequence)[2], 0)
-        found |= ((index < 0) | (index >= ENTRIES)).to(tl.int32)
-    return tl.max(found) != 0
-
-
-@triton.jit
 def embed(
     input_ids: tl.tensor,
     token_type_ids: tl.tensor,
@@ -55,7 +42,6 @@ def embed(
     TYPES: tl.constexpr,
     WIDTH: tl.constexpr,
     COUNT_IDS: tl.constexpr,
-    SPREADS_NAN: tl.constexpr,
     OFFSET: tl.constexpr,
     EPSILON: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -90,12 +76,6 @@ def embed(
             kind = tl.load(token_type_ids + b * type_stride + position, inside, 0)
         total += _look_up(token_type_embeddings, kind, kept, column, TYPES, WIDTH)
     total += _look_up(position_embeddings, place, kept, column, POSITIONS, WIDTH)
-    if SPREADS_NAN:  # INT8 has no NaN, so attention cannot carry one token's to the others
-        spoilt |= _any_outside(input_ids + b * sequence, layout, b, sequence, WORDS)
-        if token_type_ids is not None:
-            spoilt |= _any_outside(token_type_ids + b * type_stride, layout, b, sequence, TYPES)
-        if position_ids is not None:
-            spoilt |= _any_outside(position_ids + b * position_stride, layout, b, sequence, POSITIONS)
     normal = layer_norm(tl.where(spoilt, float("nan"), total), gamma, beta, column, WIDTH, EPSILON)
     at, wanted = row[:, None] * WIDTH + column, kept[:, None] & (column < WIDTH)
     tl.store(y + at, normal, wanted)

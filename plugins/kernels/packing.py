@@ -97,6 +97,15 @@ def locate(layout: tl.tensor, b: tl.tensor, position: tl.tensor, sequence: tl.te
 
 
 @triton.jit
+def real_rows(layout: tl.tensor, mask: tl.tensor, b: tl.tensor, position: tl.tensor, sequence: tl.tensor) -> tuple:
+    """The rows of some positions, and whether the layout and the mask both take them for real."""
+    row, _, real = locate(layout, b, position, sequence)
+    if mask is not None:
+        real &= tl.load(mask + b * sequence + position, real, 0) != 0
+    return row, real
+
+
+@triton.jit
 def measure(
     mask: tl.tensor,
     layout: tl.tensor,

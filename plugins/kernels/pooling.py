@@ -4,15 +4,8 @@ import triton
 import triton.language as tl
 
 from pipeline.plugins.kernels.hardware import await_inputs
-from pipeline.plugins.kernels.packing import locate
-
-
-@triton.jit
-def _real_rows(layout: tl.tensor, mask: tl.tensor, b: tl.tensor, position: tl.tensor, sequence: tl.tensor) -> tuple:
-    row, _, real = locate(layout, b, position, sequence)
-    if mask is not None:
-        real &= tl.load(mask + b * sequence + position, real, 0) != 0
-    return row, real
+from pipeline.plugins.kernels.packing import locate, real_rows
+from pipeline.plugins.kernels.spreading import holds_nan
 
 
 @triton.jit
@@ -41,7 +34,7 @@ def pool(
         if MODE == "first_real" or (MODE == "last_real" or MODE == "weighted_mean"):
             for chunk in range(0, sequence, TOKENS):
                 position = chunk + tl.arange(0, TOKENS)
-                row, real = _real_rows(layout, mask, b, position, sequence)
+                row, real = real_rows(layout, mask, b, position, sequence)
                 first = tl.minimum(first, tl.min(tl.where(real, position, sequence)))
                 last = tl.maximum(last, tl.max(tl.where(real, position, -1)))
 
@@ -50,7 +43,7 @@ def pool(
         weights = tl.zeros([TOKENS], tl.float32)
         for chunk in range(0, sequence, TOKENS):
             position = chunk + tl.arange(0, TOKENS)
-            row, real = _real_rows(layout, mask, b, position, sequence)
+            row, real = real_rows(layout, mask, b, position, sequence)
             if MODE == "first_real":
                 real &= position == first
             if MODE == "last_real":
@@ -70,11 +63,6 @@ def pool(
             pooled /= tl.sqrt(tl.maximum(count, 1.0))
         else:
             pooled /= tl.maximum(count, 1.0)
-    if SPREADS_NAN:  # INT8 has no NaN, so a token that overflowed gave the others wrong numbers instead
-        spoilt = tl.zeros([128], tl.int32)
-        for chunk in range(0, sequence, 128):
-            rows, reals = _real_rows(layout, mask, b, chunk + tl.arange(0, 128), sequence)
-            sample = tl.load(x + rows * WIDTH, reals, 0)
-            spoilt |= (sample != sample).to(tl.int32)
-        pooled = tl.where(tl.max(spoilt) != 0, float("nan"), pooled)
+    if SPREADS_NAN:
+        pooled = tl.where(holds_nan(x, mask, layout, b, sequence, WIDTH), float("nan"), pooled)
     tl.store(y + b * WIDTH + column, pooled, column < WIDTH)

@@ -81,4 +81,7 @@ def plan_of(
     call = Call(
         given, y.values, y.copy, node.attrs, target, max_rows, max_sequence, statistics, choose, _announced(node)
     )
-    return Plan([part.whole for part in parts.values()], y.whole, _PLANNERS[node.op](call))
+    launches = _PLANNERS[node.op](call)
+    if node.attrs.get("spreads_nan") and not ops.is_plugin(node, ops.Pool):
+        launches += tokens.spread_nan(call)
+    return Plan([part.whole for part in parts.values()], y.whole, launches)

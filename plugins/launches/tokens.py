@@ -88,7 +88,6 @@ def embedding(call: Call) -> list[Launch]:
         "TYPES": entries_of("token_type_embeddings"),
         "WIDTH": call.y.width,
         "COUNT_IDS": call.attributes["positions"] == "ids",
-        "SPREADS_NAN": bool(call.attributes.get("spreads_nan")),
         "OFFSET": call.attributes["position_offset"],
         "EPSILON": call.attributes["epsilon"],
         "TOKENS": tokens,
@@ -135,6 +134,13 @@ def pool(call: Call) -> list[Launch]:
     }
     arguments = {**call.buffers("x", "mask", "layout"), "y": call.y, "sequence": sequence, **sizes}
     return [Launch("pooling.pool", batch * Expr.of(call.y.width).ceil_div(block), arguments)]
+
+
+def spread_nan(call: Call) -> list[Launch]:
+    """After the launches of a plugin that gives a result for each token."""
+    batch, sequence = map(Expr.of, call.y.shape[:2])
+    width = call.y.width if len(call.y.shape) > 2 else 1
+    return [Launch("spreading.spread_nan", batch, {"y": call.y, "sequence": sequence, "WIDTH": width})]
 
 
 def normalize(call: Call) -> list[Launch]:
