@@ -29,7 +29,7 @@ HOPPER_SHAPES = [
     *((128, n, 64) for n in (96, 128, 160, 192, 224, 256)),
     *((128, n, 64, 2) for n in (64, 96, 128)),
     *((128, n, 64, 1, 2) for n in (96, 128, 192, 256)),
-    *((128, n, 64, 1, 2, 2) for n in (128, 192)),
+    *((128, n, 64, 1, 2, 2) for n in (128, 160, 192)),
     *((192, n, 64) for n in (96, 128, 160, 192)),
 ]
 
@@ -173,7 +173,10 @@ def _microseconds(problem: Problem, tile: Tile, rows: int) -> float:
     # Kernels start early, and fill their ring with weights, only where the one before leaves room.
     head_start = 0.175 * megabytes * min(tile.stages / steps, 1) * (1 - busy)
     starting = 1.2 * busy + 0.246 * (tile.m > BAND) - head_start
-    return starting + products + epilogue + later_tiles + splitting + second_kernel
+    # Under an odd number of tiles, the last pair does one tile twice. That costs power even where it adds no wave.
+    down = _ceil_div(rows, tile.m)
+    repeated = down % tile.above / down if blocks > _PROCESSORS else 0
+    return (starting + products + epilogue + later_tiles + splitting + second_kernel) * (1 + repeated)
 
 
 @functools.cache
