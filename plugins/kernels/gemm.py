@@ -7,7 +7,7 @@ from pipeline.plugins.kernels.activations import activate
 from pipeline.plugins.kernels.eight_bits import as_stored
 from pipeline.plugins.kernels.hardware import await_inputs
 from pipeline.plugins.kernels.packing import live_rows
-from pipeline.plugins.kernels.statistics import mean_and_gain
+from pipeline.plugins.kernels.statistics import load_statistics, mean_and_gain
 
 
 @triton.jit
@@ -80,8 +80,8 @@ def gemm(
         if kernel_scale is not None:
             total *= tl.load(kernel_scale + column, column < N, 0)
         if known is not None:
-            at = known + row * (2 * SLOTS) + tl.arange(0, SLOTS)[None, :]
-            total *= mean_and_gain(tl.load(at, row < live, 0.0), tl.load(at + SLOTS, row < live, 0.0), K, EPSILON)[1]
+            sums, squares = load_statistics(known, row, tl.arange(0, SLOTS)[None, :], rows, row < live)
+            total *= mean_and_gain(sums, squares, K, EPSILON)[1]
         total += tl.load(bias + column, column < tl.where(part == 0, N, 0), 0).to(tl.float32)
         total = activate(total, ACTIVATION, EXACT)
         if TMA_STORE:

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from pipeline.plugins.kernels.statistics import mean_and_gain
+from pipeline.plugins.kernels.statistics import load_statistics, mean_and_gain
 
 # Triton renamed these after 3.6.
 load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -83,11 +83,10 @@ def slots_of(m: gl.tensor, C: gl.constexpr) -> tuple:
 
 
 @gluon.jit
-def fetch_statistics(known: gl.tensor, m: gl.tensor, end: gl.tensor, C: gl.constexpr) -> tuple:
+def fetch_statistics(known: gl.tensor, m: gl.tensor, end: gl.tensor, rows: gl.tensor, C: gl.constexpr) -> tuple:
     """Asks for those of the rows before `end`. `row_norms` waits for them."""
     row, slot = slots_of(m, C)
-    at = known + row * (2 * C.slots) + slot
-    return gl.load(at, row < end, 0.0), gl.load(at + C.slots, row < end, 0.0)
+    return load_statistics(known, row, slot, rows, row < end)
 
 
 @gluon.jit

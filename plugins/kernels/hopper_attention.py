@@ -35,7 +35,7 @@ def _barrier(slot: gl.tensor, C: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def _load(SOURCE: gl.constexpr, ROWS: gl.constexpr, corner: gl.tuple, slot: gl.tensor, C: gl.constexpr) -> None:
     ptx.expect(_barrier(slot, C), ROWS * C.size * 2)
-    ptx.load(SOURCE, corner, _address(slot, C), _barrier(slot, C))
+    ptx.load(SOURCE, corner, _address(slot, C), _barrier(slot, C), LAST_USE=True)
 
 
 @gluon.jit

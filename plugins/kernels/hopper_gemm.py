@@ -12,6 +12,7 @@ from pipeline.plugins.kernels.activations import GELU_UNIT, activate, gelu_of_un
 from pipeline.plugins.kernels.eight_bits import narrowed
 from pipeline.plugins.kernels.hardware import await_inputs
 from pipeline.plugins.kernels.hopper import columns_of
+from pipeline.plugins.kernels.statistics import store_statistics
 
 
 @gluon.jit
@@ -95,10 +96,8 @@ def _store_statistics(
 ) -> None:
     """This tile's slot gets its sums. The slots that no tile has are zeroed, by all tiles together."""
     row, slot = hopper.slots_of(m, C)
-    for kind in gl.static_range(2):
-        total = hopper.by_row(gl.sum(sums[kind], 1), row)
-        at = made + row * (2 * C.slots) + kind * C.slots + slot
-        gl.store(at, gl.where(slot < C.across, total, 0.0), (row < rows) & (slot % C.across == n // C.tile_n))
+    totals = hopper.by_row(gl.sum(sums[0], 1), row), hopper.by_row(gl.sum(sums[1], 1), row)
+    store_statistics(made, row, slot, rows, totals, slot < C.across, (row < rows) & (slot % C.across == n // C.tile_n))
 
 
 @gluon.constexpr_function
@@ -159,7 +158,7 @@ def _consume(
         if C.adds_skip and done == 0:
             _load_skip(skip, m, n, arrived, staging, C)
         fetched = hopper.fetch_vectors(vectors, n, C)
-        statistics = hopper.fetch_statistics(known, m, rows, C) if NORMALIZES else ()
+        statistics = hopper.fetch_statistics(known, m, rows, rows, C) if NORMALIZES else ()
         totals = hopper_ring.multiply(hopper_ring.begin(done, C), done, 1, LEAD, C)
         if C.adds_skip and done > 0:  # only now has the last tile left the staging
             tma.store_wait(0)

@@ -148,7 +148,7 @@ def _consume(
     for tile in range(first, tiles, 2 * stride):
         first_sequence, m, tokens, n = upcoming
         spans, fetched = _fetch_spans(layout, first_sequence, extent), hopper.fetch_vectors(vectors, n, C)
-        statistics = hopper.fetch_statistics(known, m, m + tokens, C) if C.normalizes_x else ()
+        statistics = hopper.fetch_statistics(known, m, m + tokens, extent[0], C) if C.normalizes_x else ()
         gain = hopper.row_norms(statistics, C.k, C)[1] if C.normalizes_x and not LATE else 1.0
         totals = hopper_ring.end(hopper_ring.begin(done, C), done, 1, C)
         upcoming = _place(tile + 2 * stride, tiles, layout, extent, C)

@@ -1,7 +1,7 @@
 """The deferred LayerNorm: FCSkip leaves its sum unnormalised, and its readers finish the job in their epilogues.
 
-The sum's tensor holds dense [rows, width] values, then FP32 statistics [rows, 2, SLOTS]: partial sums of each
-row, and of its squares. A row's slots add up to its totals.
+The sum's tensor holds dense [rows, width] values, then the statistics. Each row has slots, and a slot is a pair in
+FP32: a partial sum of the row, and of its squares. A row's slots add up to its totals.
 """
 
 import triton
@@ -10,6 +10,36 @@ import triton.language as tl
 from pipeline.plugins.kernels.eight_bits import as_stored
 from pipeline.plugins.kernels.hardware import await_own_kernel
 from pipeline.plugins.kernels.packing import live_rows
+
+
+@triton.jit
+def _pair_at(statistics: tl.tensor, row: tl.tensor, slot: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Many slots lie apart, as many blocks are slow to write into one cache line. A few are read faster together."""
+    SLOTS: tl.constexpr = slot.shape[1]
+    return statistics.to(tl.pointer_type(tl.uint64)) + (slot * rows + row if SLOTS > 8 else row * SLOTS + slot)
+
+
+@triton.jit
+def load_statistics(known: tl.tensor, row: tl.tensor, slot: tl.tensor, rows: tl.tensor, wanted: tl.tensor) -> tuple:
+    """The sums and the squares."""
+    pair = tl.load(_pair_at(known, row, slot, rows), wanted, 0)
+    return pair.to(tl.uint32).to(tl.float32, bitcast=True), (pair >> 32).to(tl.uint32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def store_statistics(
+    made: tl.tensor,
+    row: tl.tensor,
+    slot: tl.tensor,
+    rows: tl.tensor,
+    totals: tl.tuple,
+    used: tl.tensor,
+    wanted: tl.tensor,
+) -> None:
+    """`totals` is each row's sum and squares. A slot that is not `used` gets zeros."""
+    sums, squares = totals[0].to(tl.uint32, bitcast=True), totals[1].to(tl.uint32, bitcast=True)
+    pair = sums.to(tl.uint64) | squares.to(tl.uint64) << 32
+    tl.store(_pair_at(made, row, slot, rows), tl.where(used, pair, 0), wanted)
 
 
 @triton.jit
@@ -56,8 +86,6 @@ def add_skip(
     tl.store(y + at, total, inside)
     if copy is not None:
         tl.store(copy + at, as_stored(total, y_scale, column, WIDTH, copy.dtype.element_ty), inside)
-    slot = tl.arange(0, 2 * SLOTS)[None, :]
-    sums, squares = tl.sum(total, 1, keep_dims=True), tl.sum(total * total, 1, keep_dims=True)
-    tl.store(
-        made + row * (2 * SLOTS) + slot, tl.where(slot == 0, sums, tl.where(slot == SLOTS, squares, 0.0)), row < live
-    )
+    slot = tl.arange(0, SLOTS)[None, :]
+    totals = tl.sum(total, 1, keep_dims=True), tl.sum(total * total, 1, keep_dims=True)
+    store_statistics(made, row, slot, rows, totals, slot == 0, row < live)
