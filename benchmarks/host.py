@@ -3,6 +3,7 @@
     python -m benchmarks.host ENGINE [--batch 8]
 
 Requests have random sizes up to --batch rows of 8 to 199 tokens. The session first serves 3,000 others.
+A time is the median of five windows, each of 400 new requests.
 """
 
 import argparse
@@ -18,7 +19,7 @@ import torch
 import pipeline
 from benchmarks import yardstick
 
-_WARM_UP, _TIMED, _REPEATS = 3000, 400, 10
+_WARM_UP, _TIMED, _WINDOWS, _REPEATS = 3000, 400, 5, 10
 
 
 def request_for(session: pipeline.Session, random: np.random.Generator, *shape: int) -> dict[str, np.ndarray]:
@@ -43,10 +44,13 @@ def mean_microseconds(run: Callable[[Any], object], requests: Sequence[Any]) -> 
 def changing(engine: Path, most_rows: int, convert: Callable[[Any], Any]) -> str:
     with pipeline.Session(engine) as session:
         random = np.random.default_rng(0)
-        shapes = random.integers((1, 8), (most_rows + 1, 200), (_WARM_UP + _TIMED, 2))
+        shapes = random.integers((1, 8), (most_rows + 1, 200), (_WARM_UP + _WINDOWS * _TIMED, 2))
         requests = [convert(request_for(session, random, *shape)) for shape in shapes]
-        cold, warm = (mean_microseconds(session.run, part) for part in (requests[:_WARM_UP], requests[_WARM_UP:]))
-        repeated = mean_microseconds(session.run, [each for each in requests[_WARM_UP:] for _ in range(_REPEATS)])
+        cold = mean_microseconds(session.run, requests[:_WARM_UP])
+        windows = [requests[first : first + _TIMED] for first in range(_WARM_UP, len(requests), _TIMED)]
+        warm = statistics.median(mean_microseconds(session.run, window) for window in windows)
+        repeats = ([each for each in window for _ in range(_REPEATS)] for window in windows)
+        repeated = statistics.median(mean_microseconds(session.run, window) for window in repeats)
     return f"changing {warm:.0f} us, repeated {repeated:.0f} us: {warm / repeated - 1:+.0%} (first calls {cold:.0f} us)"
 
 
