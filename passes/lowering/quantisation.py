@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from pipeline.passes.graph import change, is_output, is_used_once, made_by, readers
+from pipeline.passes.graph import change, is_read_only_by, is_used_once, made_by
 from pipeline.passes.lowering.folder import Folder
 from pipeline.plugins import ops
 from pipeline.plugins.dtypes import FLOAT8, FLOAT32, INT8, INT32, PRECISIONS, dtype_of
@@ -128,14 +128,14 @@ def _gives_padded_tokens(node: gs.Node, graph: gs.Graph, is_packed: bool) -> boo
     if is_packed:
         leaves = ops.is_plugin(node, ops.Unpack, ops.SpanLogits) and "layout" in ops.operands(node)
     else:
-        leaves = is_output(graph, y) or not all(map(ops.is_plugin, readers(y)))
+        leaves = not is_read_only_by(graph, y, filter(ops.is_plugin, y.outputs))
     return leaves and len(node.inputs[0].shape) == 3 and dtype_of(y) in PRECISIONS.values()
 
 
 def spread_nan(graph: gs.Graph) -> None:
     """In INT8, a sequence's results must all be NaN if one token's are: see kernels/spreading.py."""
     plugins = list(filter(ops.is_plugin, graph.nodes))
-    if not any("x_grid" in ops.operands(node) for node in plugins):
+    if not any(ops.eight_bits_of(node, "x") == INT8 for node in plugins):
         return
     is_packed = any(ops.is_plugin(node, ops.Pack) for node in plugins)
     for node in (node for node in plugins if "spreads_nan" in ops.OPS[node.op].attributes):
