@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 #include <stdexcept>
+#include <tuple>
 
 namespace bertfuse {
 namespace {
 
 constexpr int kMaxDepth = 128, kMaxLaunches = 1024;
+constexpr int64_t kUndefined = INT64_MIN;  // a term may be, as long as nothing that is asked for depends on it
 const trt::Field kDeclared[] = {{"plan", nullptr, trt::kInt32Field, 0}, {"kernels", nullptr, trt::kInt8Field, 0}};
 
 const trt::Field& find(const trt::Fields* given, const trt::Field& declared) {
@@ -37,7 +40,7 @@ uint32_t adler32(uint32_t running, const void* data, size_t size) {
 // Reads the words after the checksum. Whatever will index something is checked here, once.
 class Reader {
  public:
-  explicit Reader(const Plan& plan) : plan_(plan) {}
+  explicit Reader(Plan& plan) : plan_(plan) {}
 
   void require(bool holds) const {
     if (!holds) throw std::runtime_error("the field 'plan' is malformed at word " + std::to_string(at_));
@@ -57,16 +60,13 @@ class Reader {
 
   Expression expression(int depth = 0) {
     require(depth < kMaxDepth);
-    Expression read;
-    read.code = static_cast<Expression::Code>(below(Expression::kProcessors + 1));
-    if (read.code == Expression::kConstant) read.value = word();
-    if (read.code == Expression::kDimension) {
-      read.value = below(kMaxInputs);
-      read.axis = below(trt::kMaxRank);
-      dimensions_.emplace_back(read.value, read.axis);
-    }
-    for (int i = 0; read.code < Expression::kConstant && i < 2; ++i) read.operands.push_back(expression(depth + 1));
-    return read;
+    Term read{static_cast<Term::Code>(below(Term::kProcessors + 1)), 0, 0};
+    if (read.code == Term::kConstant) read.first = word();
+    if (read.code == Term::kDimension) read.first = below(kMaxInputs), read.second = below(trt::kMaxRank);
+    if (read.code < Term::kConstant) read.first = expression(depth + 1), read.second = expression(depth + 1);
+    const auto [found, isNew] = seen_.try_emplace({read.code, read.first, read.second}, plan_.terms.size());
+    if (isNew) plan_.terms.push_back(read);
+    return found->second;
   }
 
   TensorSpec tensor() {
@@ -116,14 +116,16 @@ class Reader {
   }
 
   void requireDimensionsExist() const {
-    for (const auto& [input, axis] : dimensions_)
-      require(input < plan_.inputs.size() && axis < plan_.inputs[input].sizes.size());
+    for (const Term& term : plan_.terms) {
+      const size_t input = term.first, axis = term.second;
+      require(term.code != Term::kDimension || (input < plan_.inputs.size() && axis < plan_.inputs[input].sizes.size()));
+    }
   }
 
  private:
-  const Plan& plan_;
+  Plan& plan_;
   size_t at_ = 1;
-  std::vector<std::pair<size_t, size_t>> dimensions_;
+  std::map<std::tuple<Term::Code, int32_t, int32_t>, Expression> seen_;
 };
 
 }  // namespace
@@ -150,31 +152,38 @@ Plan::Plan(const trt::Fields* given) : saved{find(given, kDeclared[0]), find(giv
   reader.requireDimensionsExist();
 }
 
-int64_t Expression::evaluate(const Shapes& shapes) const {
-  if (code == kConstant) return value;
-  if (code == kDimension) return shapes.inputs[value]->sizes[axis];
-  if (code == kProcessors) return shapes.processors;
-  const int64_t a = operands[0].evaluate(shapes), b = operands[1].evaluate(shapes);
+int64_t Values::evaluate(const Term& term) const {
+  if (term.code == Term::kConstant) return term.first;
+  if (term.code == Term::kDimension) return shapes_.inputs[term.first]->sizes[term.second];
+  if (term.code == Term::kProcessors) return shapes_.processors;
+  const int64_t a = values_[term.first], b = values_[term.second];
+  if (a == kUndefined || b == kUndefined) return kUndefined;
   int64_t result = 0;
-  switch (code) {
-    case kSum: if (!__builtin_add_overflow(a, b, &result)) return result; break;
-    case kProduct: if (!__builtin_mul_overflow(a, b, &result)) return result; break;
-    case kSub: if (!__builtin_sub_overflow(a, b, &result)) return result; break;
-    case kMax: return std::max(a, b);
-    case kMin: return std::min(a, b);
-    case kEqual: return a == b;
-    case kLess: return a < b;
-    default: if (b > 0) return a / b + (code == kCeilDiv ? a % b > 0 : -(a % b < 0));
+  switch (term.code) {
+    case Term::kSum: return __builtin_add_overflow(a, b, &result) ? kUndefined : result;
+    case Term::kProduct: return __builtin_mul_overflow(a, b, &result) ? kUndefined : result;
+    case Term::kSub: return __builtin_sub_overflow(a, b, &result) ? kUndefined : result;
+    case Term::kMax: return std::max(a, b);
+    case Term::kMin: return std::min(a, b);
+    case Term::kEqual: return a == b;
+    case Term::kLess: return a < b;
+    default: return b > 0 ? a / b + (term.code == Term::kCeilDiv ? a % b > 0 : -(a % b < 0)) : kUndefined;
   }
-  throw std::runtime_error("a size overflows or is divided by zero");
 }
 
-const trt::Symbol* Expression::build(const trt::SymbolicDims* inputs, trt::SymbolFactory& factory) const {
-  if (code == kProcessors) throw std::runtime_error("an output's shape cannot depend on the GPU");
+int64_t Values::operator[](Expression wanted) {
+  for (; known_ <= wanted; ++known_) values_[known_] = evaluate(terms_[known_]);
+  if (values_[wanted] == kUndefined) throw std::runtime_error("a size overflows or is divided by zero");
+  return values_[wanted];
+}
+
+const trt::Symbol* Plan::build(Expression size, const trt::SymbolicDims* given, trt::SymbolFactory& factory) const {
+  const auto [code, first, second] = terms[size];
+  if (code == Term::kProcessors) throw std::runtime_error("an output's shape cannot depend on the GPU");
   const trt::Symbol* built = nullptr;
-  if (code == kConstant) built = factory.constant(value);
-  else if (code == kDimension) built = inputs[value].sizes[axis];
-  else built = factory.operation(code, operands[0].build(inputs, factory), operands[1].build(inputs, factory));
+  if (code == Term::kConstant) built = factory.constant(first);
+  else if (code == Term::kDimension) built = given[first].sizes[second];
+  else built = factory.operation(code, build(first, given, factory), build(second, given, factory));
   if (!built) throw std::runtime_error("the builder refused an expression in the output's shape");
   return built;
 }

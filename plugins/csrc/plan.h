@@ -18,14 +18,13 @@ struct Shapes {
   int processors;
 };
 
-struct Expression {
-  enum Code { kSum, kProduct, kMax, kMin, kSub, kEqual, kLess, kFloorDiv, kCeilDiv, kConstant, kDimension, kProcessors };
-  Code code = kConstant;
-  int32_t value = 0, axis = 0;
-  std::vector<Expression> operands;
+// An index into the plan's terms.
+using Expression = uint32_t;
 
-  int64_t evaluate(const Shapes& shapes) const;
-  const trt::Symbol* build(const trt::SymbolicDims* inputs, trt::SymbolFactory& factory) const;
+struct Term {
+  enum Code { kSum, kProduct, kMax, kMin, kSub, kEqual, kLess, kFloorDiv, kCeilDiv, kConstant, kDimension, kProcessors };
+  Code code;
+  int32_t first, second;  // two earlier terms, a constant, or an input and its axis
 };
 
 struct TensorSpec {
@@ -39,13 +38,13 @@ struct Argument {
   Kind kind = kInteger;
   Place place = kInput;
   int32_t index = 0;
-  Expression value;  // the integer, or the offset of the address
+  Expression value = 0;  // the integer, or the offset of the address
   driver::MapShape map{};
   std::vector<Expression> mapSizes;
 };
 
 struct Launch {
-  Expression when, blocks;
+  Expression when = 0, blocks = 0;
   const char* entry = nullptr;
   std::string_view cubin;
   driver::LaunchShape shape{};
@@ -64,10 +63,30 @@ struct Plan {
   trt::Field saved[2];
   trt::Fields fields;
 
+  std::vector<Term> terms;  // each once: the conditions of a plan's launches have most of theirs in common
   std::vector<TensorSpec> inputs;
   TensorSpec output;
-  Expression workspace;
+  Expression workspace = 0;
   std::vector<Launch> launches;
+
+  const trt::Symbol* build(Expression size, const trt::SymbolicDims* given, trt::SymbolFactory& factory) const;
+};
+
+// A plan's expressions at some shapes. Terms are worked out in order, as far as they are asked for.
+class Values {
+ public:
+  Values(const Plan& plan, const Shapes& shapes) : terms_(plan.terms), shapes_(shapes), values_(terms_.size()) {}
+
+  // Throws if the expression overflows or divides by zero.
+  int64_t operator[](Expression wanted);
+
+ private:
+  int64_t evaluate(const Term& term) const;
+
+  const std::vector<Term>& terms_;
+  const Shapes shapes_;
+  std::vector<int64_t> values_;
+  Expression known_ = 0;
 };
 
 }  // namespace bertfuse

@@ -25,11 +25,11 @@ Result guarded(const char* op, Result onFailure, Work work) noexcept {
   }
 }
 
-void requireShape(const TensorSpec& spec, const trt::Tensor& tensor, const Shapes& shapes, const std::string& label) {
+void requireShape(const TensorSpec& spec, const trt::Tensor& tensor, Values& values, const std::string& label) {
   if (tensor.type != spec.type) throw std::runtime_error(label + " has the wrong element type");
   int64_t volume = 1;
   for (int axis = 0; axis < tensor.dims.rank; ++axis) {
-    const int64_t size = tensor.dims.sizes[axis], wanted = spec.sizes[axis].evaluate(shapes);
+    const int64_t size = tensor.dims.sizes[axis], wanted = values[spec.sizes[axis]];
     if (size != wanted || size < 0)
       throw std::runtime_error(label + " has size " + std::to_string(size) + " on axis " + std::to_string(axis) +
                                ", where " + std::to_string(wanted) + " is needed");
@@ -79,7 +79,7 @@ class Plugin final : public trt::Plugin, public trt::Core, public trt::Build, pu
       requireCounts(inputs, outputs);
       for (int i = 0; i < inputs; ++i) requireRank(plan_->inputs[i], in[i].rank);
       out->rank = 0;
-      for (const Expression& size : plan_->output.sizes) out->sizes[out->rank++] = size.build(in, *builder.factory);
+      for (Expression size : plan_->output.sizes) out->sizes[out->rank++] = plan_->build(size, in, *builder.factory);
     });
   }
 
@@ -111,10 +111,10 @@ class Plugin final : public trt::Plugin, public trt::Core, public trt::Build, pu
     return status([&] {
       if (!prepared_) prepare(in, *out);  // TensorRT does not promise onShapeChange to each copy of a plugin
       driver::ensureContext();
-      const Shapes shapes = shapesOf(in);
+      Values values = valuesFor(in);
       const void* const* const places[] = {inputs, outputs, &workspace};
       for (size_t i = 0; i < kernels_.size(); ++i)
-        if (plan_->launches[i].when.evaluate(shapes)) start(plan_->launches[i], kernels_[i], shapes, places, stream);
+        if (values[plan_->launches[i].when]) start(plan_->launches[i], kernels_[i], values, places, stream);
     });
   }
 
@@ -142,7 +142,7 @@ class Plugin final : public trt::Plugin, public trt::Core, public trt::Build, pu
       requireRank(plan_->inputs[i], in[i].max.rank);
       largest.inputs[i] = &in[i].max;
     }
-    const int64_t size = plan_->workspace.evaluate(largest);
+    const int64_t size = Values(*plan_, largest)[plan_->workspace];
     if (size < 0) throw std::runtime_error("its workspace has a negative size");
     return size;
   }
@@ -150,12 +150,12 @@ class Plugin final : public trt::Plugin, public trt::Core, public trt::Build, pu
   // Checks the tensors and loads every variant, so that no later shape has to wait for one.
   void prepare(const trt::Tensor* in, const trt::Tensor& out) {
     prepared_ = false;
-    const Shapes shapes = shapesOf(in);
+    Values values = valuesFor(in);
     const size_t inputs = plan_->inputs.size();
     for (size_t i = 0; i < inputs; ++i) requireRank(plan_->inputs[i], in[i].dims.rank);
     requireRank(plan_->output, out.dims.rank);
-    for (size_t i = 0; i < inputs; ++i) requireShape(plan_->inputs[i], in[i], shapes, "input " + std::to_string(i));
-    requireShape(plan_->output, out, shapes, "the output");
+    for (size_t i = 0; i < inputs; ++i) requireShape(plan_->inputs[i], in[i], values, "input " + std::to_string(i));
+    requireShape(plan_->output, out, values, "the output");
     while (kernels_.size() < plan_->launches.size()) {
       const Launch& launch = plan_->launches[kernels_.size()];
       driver::ensureContext();
@@ -165,34 +165,33 @@ class Plugin final : public trt::Plugin, public trt::Core, public trt::Build, pu
     prepared_ = true;
   }
 
-  Shapes shapesOf(const trt::Tensor* in) const {
+  Values valuesFor(const trt::Tensor* in) const {
     Shapes shapes{{}, processors_};
     for (size_t i = 0; i < plan_->inputs.size(); ++i) shapes.inputs[i] = &in[i].dims;
-    return shapes;
+    return Values(*plan_, shapes);
   }
 
-  static void start(const Launch& launch, void* kernel, const Shapes& shapes, const void* const* const* places,
-                    void* stream) {
-    const int64_t blocks = launch.blocks.evaluate(shapes);
+  static void start(const Launch& launch, void* kernel, Values& values, const void* const* const* places, void* stream) {
+    const int64_t blocks = values[launch.blocks];
     if (blocks < 0 || blocks > INT32_MAX) throw std::runtime_error("a grid has " + std::to_string(blocks) + " blocks");
     if (blocks == 0) return;
     driver::LaunchShape shape = launch.shape;
     shape.blocks = static_cast<unsigned>(blocks);
 
     // The driver reads as many bytes of each value as the kernel declares, from the little end.
-    uint64_t values[kMaxArguments];
+    uint64_t words[kMaxArguments];
     void* arguments[kMaxArguments];
     driver::TensorMap maps[kMaxTensorMaps];
     size_t count = 0, mapCount = 0;
     for (const Argument& argument : launch.arguments) {
-      values[count] = argument.value.evaluate(shapes);
+      words[count] = values[argument.value];
       if (argument.kind != Argument::kInteger)
-        values[count] += reinterpret_cast<uintptr_t>(places[argument.place][argument.index]);
-      arguments[count] = &values[count];
+        words[count] += reinterpret_cast<uintptr_t>(places[argument.place][argument.index]);
+      arguments[count] = &words[count];
       if (argument.kind == Argument::kTensorMap) {
         driver::MapShape map = argument.map;
-        for (uint32_t axis = 0; axis < map.rank; ++axis) map.sizes[axis] = argument.mapSizes[axis].evaluate(shapes);
-        driver::encode(maps[mapCount], reinterpret_cast<void*>(values[count]), map);
+        for (uint32_t axis = 0; axis < map.rank; ++axis) map.sizes[axis] = values[argument.mapSizes[axis]];
+        driver::encode(maps[mapCount], reinterpret_cast<void*>(words[count]), map);
         arguments[count] = &maps[mapCount++];
       }
       ++count;
