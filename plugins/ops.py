@@ -73,7 +73,9 @@ _NARROWED = "y_scale? y_grid?"
 _BUILT = f"x_scale? x_grid? kernel_scale? {_NARROWED} upcoming? layout?"
 _LINEAR = "x kernel bias"
 _NORM = {"epsilon": 1e-12}
-_LAST = {"spreads_nan": None}  # of the ops that can give an engine's results: see kernels/spreading.py
+_LAST = {
+    "spreads_nan": None
+}  # of the ops that can give an engine's results, in any float type: see kernels/spreading.py
 _ATTENTION = {"num_heads": 1, "scale": 1.0}
 
 EmbLayerNorm = Op(
@@ -108,6 +110,7 @@ FCQKVToContext = Op(
 )
 
 OPS = {op.name: op for op in list(globals().values()) if isinstance(op, Op)}
+GIVING_RESULTS = [op for op in OPS.values() if _LAST.keys() <= op.attributes.keys()]
 
 
 def is_plugin(node: gs.Node, *kinds: Op) -> bool:

@@ -11,9 +11,6 @@ from pipeline.plugins import ops
 from pipeline.plugins.dtypes import FLOAT32, INT32, PRECISIONS, TENSOR_TYPES, dtype_of, type_code
 from pipeline.plugins.errors import BertfuseError
 
-# These write any float type as cheaply as their own.
-_CONVERTING = (ops.Unpack, ops.SpanLogits, ops.Pool, ops.Normalize, ops.FC, ops.NormFC, ops.FinishNorm)
-
 
 def _narrowed(tensor: gs.Constant, dtype: np.dtype) -> np.ndarray:
     values = tensor.values
@@ -79,7 +76,7 @@ def cast_on_plugin(x: gs.Variable, y: gs.Variable, graph: gs.Graph) -> gs.Node:
     require(
         between_floats and (maker or (y.outputs and all(map(ops.is_plugin, y.outputs)))), "it is not next to a plugin"
     )
-    if maker is None or not ops.is_plugin(maker, *_CONVERTING) or len(x.outputs) > 1 or is_output(graph, x):
+    if maker is None or not ops.is_plugin(maker, *ops.GIVING_RESULTS) or len(x.outputs) > 1 or is_output(graph, x):
         y.shape = x.shape = [*y.shape[:-1], x.shape[-1] or y.shape[-1]]
         require(isinstance(x.shape[-1], int), "its width is not fixed")
         return ops.Unpack(x=x)

@@ -138,7 +138,7 @@ def spread_nan(graph: gs.Graph) -> None:
     if not any(ops.eight_bits_of(node, "x") == INT8 for node in plugins):
         return
     is_packed = any(ops.is_plugin(node, ops.Pack) for node in plugins)
-    for node in (node for node in plugins if "spreads_nan" in ops.OPS[node.op].attributes):
+    for node in (node for node in plugins if ops.is_plugin(node, *ops.GIVING_RESULTS)):
         if ops.is_plugin(node, ops.Pool) or _gives_padded_tokens(node, graph, is_packed):
             change(node, spreads_nan=1)
 
