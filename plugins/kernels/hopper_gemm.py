@@ -97,7 +97,8 @@ def _store_statistics(
     """This tile's slot gets its sums. The slots that no tile has are zeroed, by all tiles together."""
     row, slot = hopper.slots_of(m, C)
     totals = hopper.by_row(gl.sum(sums[0], 1), row), hopper.by_row(gl.sum(sums[1], 1), row)
-    store_statistics(made, row, slot, rows, totals, slot < C.across, (row < rows) & (slot % C.across == n // C.tile_n))
+    wanted = (row < rows) & (slot % C.across == (n + C.repeated) // C.tile_n)
+    store_statistics(made, row, slot, rows, totals, slot < C.across, wanted)
 
 
 @gluon.constexpr_function
@@ -177,6 +178,8 @@ def _consume(
                 sums = (hopper.sums_by_lane(values), hopper.sums_by_lane(values * values))
             else:
                 sums = (sums[0] + hopper.sums_by_lane(values), sums[1] + hopper.sums_by_lane(values * values))
+            if (chunk + 1) * C.chunk == C.repeated:  # in the last tile, these columns count for the one before
+                sums = (gl.where(n % C.tile_n == 0, sums[0], 0.0), gl.where(n % C.tile_n == 0, sums[1], 0.0))
         if C.adds_skip:
             _store_statistics(made, sums, m, n, rows, C)
         hopper_ring.leave(C)

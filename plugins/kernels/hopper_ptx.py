@@ -216,21 +216,29 @@ def send(source: gl.tensor, target: gl.tensor, barrier: gl.tensor, BYTES: gl.con
 
 
 @gluon.constexpr_function
-def _product_text(rows: int, chunks: int, each: int, kind: str, slabs: int, slab_bytes: int, first: bool) -> str:
-    """The operands are `each` registers of every chunk, twice, and then as many copies of each scalar."""
+def _product_text(
+    rows: int, chunks: int, pieces: int, each: int, kind: str, slabs: int, slab_bytes: int, first: bool
+) -> str:
+    """The operands are `each` registers of every chunk, twice, and then as many copies of each scalar.
+
+    An instruction takes 64 rows, and one of so many `pieces` of the chunks.
+    """
     a, b = (f"${(2 * chunks + index) * each}" for index in range(2))
     form, flags = _WGMMA[kind]
-    blocks, row_bytes = rows // 64, ROW_BYTES.value
+    blocks, row_bytes, together = rows // 64, ROW_BYTES.value, chunks // pieces
+    assert together * pieces == chunks
     # A matrix descriptor's upper half: the distance between groups of eight rows, and the swizzle.
-    upper = 8 * row_bytes // 16 | 1 << 30
+    upper, columns = 8 * row_bytes // 16 | 1 << 30, 2 * together * each // blocks
     text = "{ .reg .b32 t; .reg .b64 a, b; wgmma.fence.sync.aligned;"
-    for at in (slab * slab_bytes + column for slab in range(slabs) for column in range(0, row_bytes, 32)):
-        text += f"add.s32 t, {b}, {at // 16}; mov.b64 b, {{t, {upper}}};"
+    steps = (slab * slab_bytes + column for slab in range(slabs) for column in range(0, row_bytes, 32))
+    for at, piece in ((at, piece) for at in steps for piece in range(pieces)):
+        text += f"add.s32 t, {b}, {(at + piece * columns * row_bytes) // 16}; mov.b64 b, {{t, {upper}}};"
         for block in range(blocks):
             own = range(block * each // blocks, (block + 1) * each // blocks)
-            totals = ", ".join(f"${chunk * each + index}" for chunk in range(chunks) for index in own)
+            some = range(piece * together, (piece + 1) * together)
+            totals = ", ".join(f"${chunk * each + index}" for chunk in some for index in own)
             text += f"""add.s32 t, {a}, {(at + block * 64 * row_bytes) // 16}; mov.b64 a, {{t, {upper}}};
-                wgmma.mma_async.sync.aligned.m64n{2 * chunks * len(own)}{form}
+                wgmma.mma_async.sync.aligned.m64n{columns}{form}
                     {{{totals}}}, a, b, {int(at > 0 or not first)}{flags};"""
     return text + "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1; }"
 
@@ -261,7 +269,7 @@ def product(totals: gl.tuple, a: gl.tensor, b: gl.tensor, FIRST: gl.constexpr, C
     The FIRST product replaces them, so their values need never be set.
     """
     TEXT: gl.constexpr = _product_text(
-        totals[0].shape[0], len(totals), totals[0].numel // 128, C.kind, C.slabs, C.slab_bytes, FIRST
+        totals[0].shape[0], len(totals), C.pieces, totals[0].numel // 128, C.kind, C.slabs, C.slab_bytes, FIRST
     )
     return update(TEXT, totals, (a >> 4 & 0x3FFF, b >> 4 & 0x3FFF))
 

@@ -112,7 +112,7 @@ def corner(tile: gl.tensor, tiles: gl.tensor, C: gl.constexpr) -> tuple:
         tile = gl.maximum(tiles - 1 - tile, 0)
     down, part = _seat(C)
     n = tile % C.across * C.tile_n
-    if C.overlaps and C.n % C.tile_n != 0:
+    if C.repeated > 0:
         n = gl.minimum(n, C.n - C.tile_n)
     return tile // C.across * C.above + down, n, part
 

@@ -111,7 +111,7 @@ def _in_one_kernel(call: Call, slots: int) -> Launch:
     config = {
         "backwards": True,
         "grouped": True,
-        "overlaps": False,
+        "repeated": 0,
         "chunk": size,
         "heads": tile.n // (3 * size),
         "scale": call.attributes["scale"],

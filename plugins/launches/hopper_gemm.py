@@ -43,6 +43,7 @@ def ring_launch(
         "weights": f"{entry}_param_5",  # a descriptor is followed by its two sizes and strides
         "bands": tile.bands,
         "takers": tile.takers,
+        "pieces": tile.pieces,
         "own_rows": tile.own_rows,
         "registers": registers,
         "feeder_registers": feeder_registers,
@@ -72,6 +73,16 @@ def ring_launch(
     )
 
 
+def _repeated_columns(problem: Problem, tile: Tile, adds_skip: bool) -> int:
+    """How far the last column of tiles moves inwards, since TMA is slow past a matrix's edge.
+
+    Statistics can leave out only whole chunks. Under a wide tile's skip, the zeros past the edge save more in power.
+    """
+    beyond = -problem.n % tile.n
+    stays = problem.n < tile.n or (adds_skip and (beyond % tile.chunk or tile.n >= 128))
+    return 0 if stays else beyond
+
+
 def launch(call: Call, problem: Problem, tile: Tile, slots: int, y: Buffer) -> Launch:
     """If y is not the call's own output, the skip is left for the next kernel to add."""
     adds_skip = problem.adds_skip and y is call.y
@@ -80,7 +91,7 @@ def launch(call: Call, problem: Problem, tile: Tile, slots: int, y: Buffer) -> L
     config = {
         # Each kernel of a layer starts on the rows that the one before it wrote last, which are still in L2.
         "backwards": problem.activation != "none",
-        "overlaps": not adds_skip and problem.n >= tile.n,  # whether the last column of tiles may move inwards
+        "repeated": _repeated_columns(problem, tile, adds_skip),
         "grouped": False,  # whether a tile's rows are a group of sequences
         "chunk": tile.chunk,  # columns that the epilogue finishes at a time
         "staged": tile.staged(problem),

@@ -30,7 +30,7 @@ HOPPER_SHAPES = [
     *((128, n, 64, 2) for n in (64, 96, 128)),
     *((128, n, 64, 1, 2) for n in (96, 128, 192, 256)),
     *((128, n, 64, 1, 2, 2) for n in (128, 160, 192)),
-    *((192, n, 64) for n in (96, 128, 160, 192)),
+    *((192, n, 64) for n in (96, 128, 160, 192, 256)),
 ]
 
 
@@ -78,6 +78,11 @@ class Tile:
     def own_rows(self) -> int:
         """The rows that one warpgroup finishes."""
         return self.m // self.bands // self.parts
+
+    @property
+    def pieces(self) -> int:
+        """Of a product, side by side. An instruction must fit in the registers that a thread has at launch."""
+        return 2 if self.bands == 3 and self.n > 192 else 1
 
     @property
     def cluster(self) -> int:
@@ -175,8 +180,9 @@ def _microseconds(problem: Problem, tile: Tile, rows: int) -> float:
     starting = 1.2 * busy + 0.246 * (tile.m > BAND) - head_start
     # Under an odd number of tiles, the last pair does one tile twice. That costs power even where it adds no wave.
     down = _ceil_div(rows, tile.m)
-    repeated = down % tile.above / down if blocks > _PROCESSORS else 0
-    return (starting + products + epilogue + later_tiles + splitting + second_kernel) * (1 + repeated)
+    repeated = down % tile.above / down * (1 if blocks > _PROCESSORS else 0.25 * (tile.m > BAND))
+    total = starting + products + epilogue + later_tiles + splitting + second_kernel
+    return total * (1 + repeated) * (1.12 if tile.pieces > 1 else 1)  # each piece reads x again
 
 
 @functools.cache
