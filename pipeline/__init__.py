@@ -4,7 +4,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.3.1"
+__version__ = "0.4.0"
 __all__ = ["BertfuseError", "Session", "TextModel", "compile"]
 
 if TYPE_CHECKING:

@@ -20,7 +20,7 @@ from pipeline.plugins import host, library, ops
 from pipeline.plugins.dtypes import EIGHT_BITS, PRECISIONS
 from pipeline.plugins.errors import BertfuseError
 from pipeline.plugins.target import Target
-from pipeline.runtime import cuda
+from pipeline.runtime import copier, cuda
 from pipeline.settings import DEFAULT_BATCH, DEFAULT_SEQUENCE, Settings
 from pipeline.signature import Signature
 
@@ -55,6 +55,11 @@ def _profiles(model: Model, settings: Settings) -> list[tuple[int, int]]:
     if batches[-1] * lengths[-1] > (most := MAX_ELEMENTS // max(widths, default=1)):
         raise BertfuseError(f"-b {batches[-1]} -s {lengths[-1]} is too large: this model takes {most} tokens at a time")
     return list(itertools.product(batches, lengths))
+
+
+def _hidden_size(fused: Model) -> int:
+    attentions = (node for node in fused.graph.nodes if ops.is_plugin(node, ops.QKVToContext))
+    return max((node.outputs[0].shape[-1] for node in attentions), default=0)
 
 
 def _plugin_config(fused: Model, settings: Settings) -> lowering.PluginConfig:
@@ -139,6 +144,8 @@ def build_into(folder: Path, fused: Model, reference: Path | None, settings: Set
         files.save_model(model, folder / manifest.LOWERED)
         engine = Signature.of(model.graph)
         signature = replace(Signature.of(fused.graph), unpadded=engine.unpadded, ignores_padding=engine.ignores_padding)
+        if signature.takes_padding:
+            (folder / manifest.COPIER).write_bytes(copier.compiled(target))
         plugins = 0 if backend == backends.RTX else direct.rehearse(model, host.Library(folder / library.NAME))
         if backend != backends.DIRECT:
             version = tensorrt.build(backend, folder, plugins, signature, profiles, settings, show)
@@ -159,6 +166,7 @@ def build_into(folder: Path, fused: Model, reference: Path | None, settings: Set
         reference=files.relative_path(reference, folder) if reference else None,
         checksums={name: manifest.checksum(folder / name) for name in files.files_in(folder) if name not in extras},
         extras=extras,
+        hidden_size=_hidden_size(fused),
     ).save(folder)
     _run_once(folder, fused, reference, settings.min_cosine)
 

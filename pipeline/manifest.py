@@ -10,9 +10,10 @@ from pipeline.plugins.dtypes import PRECISIONS
 from pipeline.plugins.errors import BertfuseError, require_format
 from pipeline.signature import Input, Signature
 
-FORMAT = 1
+FORMAT = 2
 NAME = "manifest.json"
 LOWERED = "lowered.onnx"
+COPIER = "copier.cubin"
 PLAN = "model.engine"
 TOKENIZER = "tokenizer"
 
@@ -37,6 +38,7 @@ class Manifest:
     reference: str | None  # the unfused export, relative to the folder
     checksums: Mapping[str, str]
     extras: Sequence[str]  # files that we put in the folder and that the engine can do without
+    hidden_size: int = 0  # not in format 1
 
     def __post_init__(self) -> None:
         sizes = [size for batch, sequence in self.profiles for size in (batch, sequence)]
@@ -44,9 +46,11 @@ class Manifest:
             raise ValueError(f"its profiles are {self.profiles!r}")
         if self.precision not in PRECISIONS or not isinstance(self.checksums, Mapping):
             raise ValueError("its precision or its checksums are not valid")
+        if type(self.hidden_size) is not int:
+            raise ValueError(f"its hidden size is {self.hidden_size!r}")
 
     def save(self, folder: Path) -> None:
-        (folder / NAME).write_text(json.dumps(asdict(self), indent=2) + "\n", encoding="utf-8")
+        (folder / NAME).write_text(json.dumps(asdict(self) | {"format": FORMAT}, indent=2) + "\n", encoding="utf-8")
 
     @staticmethod
     def load(folder: Path) -> "Manifest":

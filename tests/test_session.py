@@ -102,4 +102,9 @@ def test_graph_cache_is_bounded_and_ignores_passing_shapes():
     ("batch", "sequence", "padded"), [(1, 20, 32), (8, 17, 32), (17, 77, 80), (50, 20, 20), (1, 97, 100), (60, 99, 99)]
 )
 def test_small_requests_are_padded_a_little_and_within_the_profile(batch, sequence, padded):
-    assert Rounding([(64, 100)], []).length_for(batch, sequence) == padded
+    assert Rounding([(64, 100)], [], 384).length_for(batch, sequence) == padded
+
+
+@pytest.mark.parametrize(("hidden_size", "padded"), [(384, [80, 80]), (768, [80, 77]), (1024, [77, 77])])
+def test_wider_models_pad_fewer_requests(hidden_size, padded):
+    assert [Rounding([(64, 100)], [], hidden_size).length_for(batch, 77) for batch in (12, 32)] == padded

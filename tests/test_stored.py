@@ -7,11 +7,13 @@ import platform
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import pipeline
 from pipeline.inspection import inspect
 from pipeline.manifest import Manifest
+from pipeline.runtime import cuda
 from pipeline.validate import validate
 
 
@@ -37,3 +39,14 @@ def test_model_builds_with_its_calibration_cache(stored, name):
     }
     folder = pipeline.compile(stored / name, stored / "new", batch_size=2, **settings)
     assert inspect(folder)["plugin_nodes"] == inspect(stored / "engine")["plugin_nodes"]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the stored plugin library is for x86-64")
+def test_engine_folder_takes_gpu_tensors_of_an_odd_length(stored, torch):
+    if Manifest.load(stored / "engine").arch != cuda.device_at(0).arch:
+        pytest.skip("the stored engines are for another GPU")
+    with pipeline.Session(stored / "engine") as session:
+        arrays = dict.fromkeys(session.input_names, np.ones((2, 5), np.int64))
+        found = session.run({name: torch.from_numpy(array).cuda() for name, array in arrays.items()})
+        np.testing.assert_equal(found["logits"].cpu().numpy(), session.run(arrays)["logits"])

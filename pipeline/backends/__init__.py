@@ -3,11 +3,12 @@
 from pathlib import Path
 
 from pipeline.backends import direct, tensorrt
-from pipeline.manifest import LOWERED, Manifest
+from pipeline.manifest import COPIER, LOWERED, Manifest
 from pipeline.passes.reading import read_model
 from pipeline.plugins import host, library
 from pipeline.plugins.errors import BertfuseError
 from pipeline.runtime import cuda
+from pipeline.runtime.copier import Copier
 from pipeline.runtime.executor import Executor, Stage
 from pipeline.runtime.staging import Rounding
 
@@ -43,5 +44,8 @@ def open_engine(folder: Path, manifest: Manifest, device: cuda.Device) -> Execut
         else:
             stages = [tensorrt.load(folder, manifest, device)]
         signature = manifest.signature
-        rounding = Rounding(manifest.profiles, signature.unpadded) if signature.takes_padding else None
-        return Executor(stages, signature.outputs, device, rounding)
+        if not signature.takes_padding:
+            return Executor(stages, signature.outputs, device)
+        rounding = Rounding(manifest.profiles, signature.unpadded, manifest.hidden_size)
+        copier = Copier(device, (folder / COPIER).read_bytes()) if COPIER in manifest.checksums else None
+        return Executor(stages, signature.outputs, device, rounding, copier)

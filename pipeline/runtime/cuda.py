@@ -151,18 +151,6 @@ def copy(to: int, source: int, size: int, stream: int) -> None:
     checked(driver.cuMemcpyAsync(to, source, size, stream))
 
 
-def copy_rows(to: int, to_pitch: int, source: int, source_pitch: int, width: int, rows: int, stream: int) -> None:
-    """Within the GPU. Pitches and the width are in bytes."""
-    if rows == 1 or to_pitch == source_pitch == width:
-        copy(to, source, rows * width, stream)
-        return
-    job = driver.CUDA_MEMCPY2D()
-    job.dstMemoryType = job.srcMemoryType = driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
-    job.dstDevice, job.dstPitch, job.srcDevice, job.srcPitch = to, to_pitch, source, source_pitch
-    job.WidthInBytes, job.Height = width, rows
-    checked(driver.cuMemcpy2DAsync(job, stream))
-
-
 def fill(address: int, byte: int, size: int, stream: int) -> None:
     checked(driver.cuMemsetD8Async(address, byte, size, stream))
 

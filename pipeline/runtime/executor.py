@@ -8,6 +8,7 @@ import numpy as np
 
 from pipeline.plugins.dtypes import Arrays
 from pipeline.runtime import cuda
+from pipeline.runtime.copier import Copier
 from pipeline.runtime.program import Program
 from pipeline.runtime.staging import Rounding, Staging
 from pipeline.runtime.tensors import ArrayLibrary, Torch
@@ -21,10 +22,15 @@ _IN_CALLERS_GRAPHS: set[object] = set()
 
 class Executor:
     def __init__(
-        self, stages: Sequence[Stage], outputs: Sequence[str], device: cuda.Device, rounding: Rounding | None = None
+        self,
+        stages: Sequence[Stage],
+        outputs: Sequence[str],
+        device: cuda.Device,
+        rounding: Rounding | None = None,
+        copier: Copier | None = None,
     ) -> None:
         self.device, self._outputs = device, outputs
-        self._stages = [stage if callable(stage) else Staging(stage, device, rounding) for stage in stages]
+        self._stages = [stage if callable(stage) else Staging(stage, device, rounding, copier) for stage in stages]
         whole = len(stages) == 1 and not callable(stages[0]) and list(stages[0].outputs) == list(outputs)
         self.program: Program | None = stages[0] if whole and not callable(stages[0]) else None
         self._own_stream, self._done = cuda.Stream(device), cuda.Event(device)

@@ -1,7 +1,6 @@
 """Runs a program on buffers of its own, so that its CUDA graphs serve callers' arrays wherever those lie."""
 
 import functools
-import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,12 +8,14 @@ import numpy as np
 
 from pipeline.plugins.plan import next_power_of_two
 from pipeline.runtime import cuda
+from pipeline.runtime.copier import Copier
 from pipeline.runtime.program import CACHED_SHAPES, ByShapes, Program, Shapes, offsets_of
 
 _FIRST_BYTES = 1 << 20
 _LONGEST_STEP, _MOST_ADDED_TOKENS = 16, 128
-_MOST_ROUNDED_TOKENS = 4096  # beyond this, the kernels take longer than launching them one by one
-_MOST_COPIED_TOKENS = 1280  # padding GPU tensors takes copies, so it pays for fewer
+# Beyond either, the kernels take longer than launching them one by one. Work is tokens times the hidden size squared.
+_MOST_ROUNDED_TOKENS, _MOST_ROUNDED_WORK = 4096, 1280 * 768**2
+_MOST_TOUCHED_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,14 @@ class Rounding:
 
     profiles: Sequence[Sequence[int]]
     by_token: Collection[str]  # the outputs to cut back
+    hidden_size: int
 
     def length_for(self, batch: int, sequence: int) -> int:
         step = min(max(_MOST_ADDED_TOKENS // next_power_of_two(batch), 1), _LONGEST_STEP)
         rounded = -(-sequence // step) * step
         room = max([longest for most, longest in self.profiles if batch <= most])
-        return min(rounded, room) if batch * rounded <= _MOST_ROUNDED_TOKENS else sequence
+        pays = batch * rounded <= _MOST_ROUNDED_TOKENS and batch * rounded * self.hidden_size**2 <= _MOST_ROUNDED_WORK
+        return min(rounded, room) if pays else sequence
 
     def shapes_for(self, given: Shapes) -> Shapes:
         length = self.length_for(*max(given))
@@ -48,8 +51,10 @@ class _Layout:
 
 
 class Staging:
-    def __init__(self, program: Program, device: cuda.Device, rounding: Rounding | None = None) -> None:
-        self._program, self._device = program, device
+    def __init__(
+        self, program: Program, device: cuda.Device, rounding: Rounding | None = None, copier: Copier | None = None
+    ) -> None:
+        self._program, self._device, self._copier = program, device, copier
         self.rounded = functools.lru_cache(CACHED_SHAPES)(rounding.shapes_for if rounding else lambda given: given)
         self._dtypes = [*program.inputs.values(), *program.outputs.values()]
         self._by_token = [bool(rounding and name in rounding.by_token) for name in program.outputs]
@@ -74,8 +79,7 @@ class Staging:
         return self._layouts[shapes]
 
     def pads_tensors(self, given: Shapes) -> bool:
-        rounded = self.rounded(given)
-        return rounded != given and math.prod(max(rounded)) <= _MOST_COPIED_TOKENS
+        return self._copier is not None and self.rounded(given) != given
 
     def run_arrays(self, feeds: Mapping[str, np.ndarray], stream: int) -> dict[str, np.ndarray]:
         """With one copy to the GPU and one back."""
@@ -91,23 +95,38 @@ class Staging:
         cuda.copy(gpu, host, middle, stream)
         self._program.enqueue(layout.shapes, layout.addresses, stream)
         cuda.copy(host + middle, gpu + middle, layout.end - middle, stream)
+        outputs = zip(layout.outputs, self._by_token, strict=True)
+        views = [view[real] if by_token else view for view, by_token in outputs]
+        results = list(map(_touched_like, views))
         cuda.synchronize(stream)
-        outputs = zip(self._program.outputs, layout.outputs, self._by_token, strict=True)
-        return {name: (view[real] if by_token else view).copy() for name, view, by_token in outputs}
+        for result, view in zip(results, views, strict=True):
+            result[...] = view
+        return dict(zip(self._program.outputs, results, strict=True))
 
     def output_shapes(self, given: Shapes) -> Shapes:
-        views = zip(self._layout_for(self.rounded(given)).outputs, self._by_token, strict=True)
-        return tuple([(view[:, : given[0][1]] if by_token else view).shape for view, by_token in views])
+        views, length = zip(self._layout_for(self.rounded(given)).outputs, self._by_token, strict=True), given[0][1]
+        return tuple([(len(view), length, *view.shape[2:]) if by_token else view.shape for view, by_token in views])
 
     def enqueue(self, given: Shapes, addresses: Sequence[int], stream: int, replay: bool) -> None:
         """As Program.enqueue, for tensors on the GPU that are to be padded."""
+        assert self._copier
         layout, length, count = self._layout_for(self.rounded(given)), given[0][1], len(given)
-        cuda.fill(self.memory.address, 0, layout.middle, stream)
-        for view, own, callers in zip(layout.inputs, layout.addresses, addresses, strict=False):
-            width = length * view.itemsize
-            cuda.copy_rows(own, view.strides[0], callers, width, width, len(view), stream)
+        inputs = [
+            (own, callers, view.strides[0], length * view.itemsize, len(view))
+            for view, own, callers in zip(layout.inputs, layout.addresses, addresses, strict=False)
+        ]
+        places = zip(layout.outputs, layout.addresses[count:], addresses[count:], self._by_token, strict=True)
+        outputs = [
+            (callers, own, length * view.strides[1] if by_token else view.strides[0], view.strides[0], len(view))
+            for view, own, callers, by_token in places
+        ]
+        self._copier.enqueue(inputs, stream)
         self._program.enqueue(layout.shapes, layout.addresses, stream, replay)
-        outputs = zip(layout.outputs, layout.addresses[count:], addresses[count:], self._by_token, strict=True)
-        for view, own, callers, by_token in outputs:
-            width = length * view.strides[1] if by_token else view.strides[0]
-            cuda.copy_rows(callers, width, own, view.strides[0], width, len(view), stream)
+        self._copier.enqueue(outputs, stream)
+
+
+def _touched_like(view: np.ndarray) -> np.ndarray:
+    """Room for a result. Its page faults and cache misses are taken now, while the GPU works."""
+    room = np.empty(view.shape, view.dtype)
+    room.reshape(-1)[: _MOST_TOUCHED_BYTES // room.itemsize].fill(0)
+    return room
