@@ -45,7 +45,11 @@ def assert_right_at(shapes, model, precision, library, **options):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "fp8", "int8"])
-@pytest.mark.parametrize("shape", tiles.HOPPER_SHAPES, ids=lambda shape: "-".join(map(str, shape)))
+@pytest.mark.parametrize(
+    "shape",
+    sorted({*tiles.HOPPER_SHAPES, *tiles.MEASURED_SHAPES.values()}),
+    ids=lambda shape: "-".join(map(str, shape)),
+)
 def test_hopper_tile(shape, precision, library, monkeypatch):
     def choose(problem, rows):
         tile = tiles.hopper_tile(problem, *shape)
@@ -58,6 +62,21 @@ def test_hopper_tile(shape, precision, library, monkeypatch):
     monkeypatch.setattr(attention, "SLOTS", {})  # attention's own test has the kernel that does both
     shapes = [(1, 1), (1, 193), (3, 129)]
     assert_right_at(shapes, encoder(320, 5, layers=2), precision, library, choose=choose)
+
+
+@pytest.mark.parametrize("shape", [(64, 32, 128), (64, 32, 128, 1, 2), (64, 32, 128, 2)], ids=str)
+def test_tile_with_too_few_slots_leaves_its_skip_to_a_second_kernel(shape, library, monkeypatch):
+    def choose(problem, rows):
+        if not problem.adds_skip:
+            return tiles.fastest(problem, rows)
+        tile = tiles.hopper_tile(problem, *shape)
+        assert not tile.finishes_alone(problem, tiles.slots_for(rows))
+        return tile
+
+    if cuda.device_at(0).arch != "sm_90":
+        pytest.skip("these kernels are for sm_90")
+    monkeypatch.setattr(gemm, "BOUNDS", ())
+    assert_right_at([(1, 192), (2, 128)], encoder(768, 12, layers=2), "fp16", library, choose=choose)
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)

@@ -32,6 +32,18 @@ HOPPER_SHAPES = [
     *((128, n, 64, 1, 2, 2) for n in (128, 160, 192)),
     *((192, n, 64) for n in (96, 128, 160, 192, 256)),
 ]
+# For few rows in 16 bits, by n, k and rows. These won when a layer's four tiles were timed together. The model takes
+# each alone, and misses that a kernel with fewer blocks lets the next one start early.
+MEASURED_SHAPES = {
+    (384, 1536, 64): (64, 32, 128, 4),
+    (2304, 768, 128): (64, 96, 128, 1, 2),
+    (3072, 768, 128): (64, 96, 128, 1, 2),
+    (768, 3072, 128): (64, 96, 128, 4),
+    (3072, 1024, 128): (64, 96, 128, 1, 2),
+    (1024, 1024, 128): (64, 32, 128, 1, 2),
+    (4096, 1024, 128): (64, 64, 128, 1, 2),
+    (1024, 4096, 128): (64, 32, 128, 1, 2),
+}
 
 
 def slots_for(rows: int) -> int:
@@ -190,8 +202,12 @@ def ranked(problem: Problem, rows: int) -> list[Tile]:
     """The candidates, most promising first."""
     if not problem.suits_hopper:
         return [_portable(problem, rows)]
-    tiles = [tile for shape in HOPPER_SHAPES if _is_sensible(problem, tile := hopper_tile(problem, *shape), rows)]
-    return sorted(tiles, key=lambda tile: _microseconds(problem, tile, rows))
+    tiles = [hopper_tile(problem, *shape) for shape in HOPPER_SHAPES]
+    tiles.sort(key=lambda tile: _microseconds(problem, tile, rows))
+    measured = MEASURED_SHAPES.get((problem.n, problem.k, _ceil_div(rows, BAND) * BAND))
+    if measured and (problem.itemsize, problem.written) == (2, 2):
+        tiles.insert(0, hopper_tile(problem, *measured))
+    return [tile for tile in dict.fromkeys(tiles) if _is_sensible(problem, tile, rows)]
 
 
 def fastest(problem: Problem, rows: int) -> Tile:
