@@ -64,7 +64,7 @@ class TimingCache:
 
     @staticmethod
     def key(problem: Problem, rows: int) -> str:
-        skip = "+skip" * problem.adds_skip + "+fp8" * ((problem.itemsize, problem.written) != (2, 2))
+        skip = "+skip" * problem.adds_skip + "+fp8" * (not problem.in_16_bits)
         return f"{problem.target.name} {rows}x{problem.n}x{problem.k} {problem.activation}{skip}"
 
     def winner(self, problem: Problem, rows: int) -> Tile | None:
@@ -146,7 +146,7 @@ def tune(
         if (
             problem.suits_hopper
             and problem.suits_tma_store
-            and (problem.itemsize, problem.written) == (2, 2)
+            and problem.in_16_bits
             and timings.winner(problem, rows) is None
         ):
             wanted[problem].add(rows)

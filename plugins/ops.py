@@ -73,9 +73,8 @@ _NARROWED = "y_scale? y_grid?"
 _BUILT = f"x_scale? x_grid? kernel_scale? {_NARROWED} upcoming? layout?"
 _LINEAR = "x kernel bias"
 _NORM = {"epsilon": 1e-12}
-_LAST = {
-    "spreads_nan": None
-}  # of the ops that can give an engine's results, in any float type: see kernels/spreading.py
+# Of the ops that can give an engine's results, in any float type: see kernels/spreading.py.
+_LAST = {"spreads_nan": None}
 _ATTENTION = {"num_heads": 1, "scale": 1.0}
 
 EmbLayerNorm = Op(

@@ -29,6 +29,13 @@ def small_gpu(monkeypatch):
     monkeypatch.setattr(attention, "_FEWEST_MERGED_TILES", 0)
 
 
+@pytest.fixture
+def one_hopper_tile(monkeypatch):
+    if cuda.device_at(0).arch != "sm_90":
+        pytest.skip("these kernels are for sm_90")
+    monkeypatch.setattr(gemm, "BOUNDS", ())
+
+
 def assert_right_at(shapes, model, precision, library, **options):
     largest = map(max, zip(*shapes, strict=True))
     executor, random = on_gpu(model, library, *largest, precision, feeds=EXAMPLES, **options), np.random.default_rng(0)
@@ -50,22 +57,19 @@ def assert_right_at(shapes, model, precision, library, **options):
     sorted({*tiles.HOPPER_SHAPES, *tiles.MEASURED_SHAPES.values()}),
     ids=lambda shape: "-".join(map(str, shape)),
 )
-def test_hopper_tile(shape, precision, library, monkeypatch):
+def test_hopper_tile(shape, precision, library, one_hopper_tile, monkeypatch):
     def choose(problem, rows):
         tile = tiles.hopper_tile(problem, *shape)
         fits = tile.stages >= 3 and (tile.parts == 1 or problem.adds_skip) and problem.itemsize <= 2
         return tile if fits else tiles.fastest(problem, rows)
 
-    if cuda.device_at(0).arch != "sm_90":
-        pytest.skip("these kernels are for sm_90")
-    monkeypatch.setattr(gemm, "BOUNDS", ())
     monkeypatch.setattr(attention, "SLOTS", {})  # attention's own test has the kernel that does both
     shapes = [(1, 1), (1, 193), (3, 129)]
     assert_right_at(shapes, encoder(320, 5, layers=2), precision, library, choose=choose)
 
 
 @pytest.mark.parametrize("shape", [(64, 32, 128), (64, 32, 128, 1, 2), (64, 32, 128, 2)], ids=str)
-def test_tile_with_too_few_slots_leaves_its_skip_to_a_second_kernel(shape, library, monkeypatch):
+def test_tile_with_too_few_slots_leaves_its_skip_to_a_second_kernel(shape, library, one_hopper_tile):
     def choose(problem, rows):
         if not problem.adds_skip:
             return tiles.fastest(problem, rows)
@@ -73,9 +77,6 @@ def test_tile_with_too_few_slots_leaves_its_skip_to_a_second_kernel(shape, libra
         assert not tile.finishes_alone(problem, tiles.slots_for(rows))
         return tile
 
-    if cuda.device_at(0).arch != "sm_90":
-        pytest.skip("these kernels are for sm_90")
-    monkeypatch.setattr(gemm, "BOUNDS", ())
     assert_right_at([(1, 192), (2, 128)], encoder(768, 12, layers=2), "fp16", library, choose=choose)
 
 

@@ -151,13 +151,9 @@ def copy(to: int, source: int, size: int, stream: int) -> None:
     checked(driver.cuMemcpyAsync(to, source, size, stream))
 
 
-def fill(address: int, byte: int, size: int, stream: int) -> None:
-    checked(driver.cuMemsetD8Async(address, byte, size, stream))
-
-
 def garbage(device: Device, size: int) -> Memory:
     """New memory that reads as NaN in every float type."""
     memory = Memory(device, size)
-    fill(memory.address, 0xFF, size, 0)
+    checked(driver.cuMemsetD8Async(memory.address, 0xFF, size, 0))
     synchronize(0)
     return memory

@@ -25,9 +25,8 @@ def _copy(
     BLOCK: tl.constexpr,
 ) -> None:
     if tl.program_id(1) < rows:
-        if (
-            target_width | source_width
-        ) % 16 == 0:  # rounding them shows the compiler that it may move 16 bytes at once
+        if (target_width | source_width) % 16 == 0:
+            # Rounding the widths shows the compiler that it may move 16 bytes at once.
             _copy_block(target, source, target_width // 16 * 16, source_width // 16 * 16, BLOCK)
         else:
             _copy_block(target, source, target_width, source_width, BLOCK)

@@ -67,6 +67,11 @@ class Problem:
     writes_int8: bool = False
 
     @property
+    def in_16_bits(self) -> bool:
+        """Both what it reads and all that it writes."""
+        return (self.itemsize, self.written) == (2, 2)
+
+    @property
     def suits_hopper(self) -> bool:
         return self.target.is_hopper and self.itemsize <= 2 and self.k * self.itemsize % 16 == 0
 
@@ -202,12 +207,12 @@ def ranked(problem: Problem, rows: int) -> list[Tile]:
     """The candidates, most promising first."""
     if not problem.suits_hopper:
         return [_portable(problem, rows)]
-    tiles = [hopper_tile(problem, *shape) for shape in HOPPER_SHAPES]
+    tiles = [tile for shape in HOPPER_SHAPES if _is_sensible(problem, tile := hopper_tile(problem, *shape), rows)]
     tiles.sort(key=lambda tile: _microseconds(problem, tile, rows))
     measured = MEASURED_SHAPES.get((problem.n, problem.k, _ceil_div(rows, BAND) * BAND))
-    if measured and (problem.itemsize, problem.written) == (2, 2):
-        tiles.insert(0, hopper_tile(problem, *measured))
-    return [tile for tile in dict.fromkeys(tiles) if _is_sensible(problem, tile, rows)]
+    if measured and problem.in_16_bits and _is_sensible(problem, best := hopper_tile(problem, *measured), rows):
+        return [best, *(tile for tile in tiles if tile != best)]
+    return tiles
 
 
 def fastest(problem: Problem, rows: int) -> Tile:
