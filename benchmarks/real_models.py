@@ -14,11 +14,11 @@ from huggingface_hub import hf_hub_download
 from sentence_transformers import SentenceTransformer
 
 from pipeline import Session
-from pipeline.build import build
-from pipeline.export import export
-from pipeline.fuse import fuse
-from pipeline.inspection import inspect
+from pipeline.artifact.inspection import inspect
 from pipeline.settings import Settings
+from pipeline.stages.build import build
+from pipeline.stages.export import export
+from pipeline.stages.fuse import fuse
 
 READY_EXPORTS = {"Xenova/all-MiniLM-L6-v2": "sentence-transformers/all-MiniLM-L6-v2"}
 MODELS = [

@@ -22,9 +22,9 @@ import torch
 from sentence_transformers import SentenceTransformer
 
 import pipeline
+from pipeline.artifact.loading import Artifact
 from pipeline.text.batches import batches_of, encode
 from pipeline.text.runner import longest_text, runner_of
-from pipeline.validation.target import Target
 
 _CHUNK = 4096
 
@@ -45,7 +45,7 @@ def seconds(work: Callable[[], object], repeats: int) -> float:
 
 def parts_of(engine: Path, texts: list[str], repeats: int) -> dict[str, float]:
     """Each part with nothing else running. `embed` overlaps them."""
-    target = Target.at(engine)
+    target = Artifact.at(engine)
     tokenizer, longest = target.tokenizer(), longest_text(target)
     chunks = [[(text,) for text in texts[start : start + _CHUNK]] for start in range(0, len(texts), _CHUNK)]
     tokenise = functools.partial(encode, tokenizer, longest=longest, offsets=False)

@@ -5,15 +5,17 @@ from dataclasses import asdict
 
 import onnx_graphsurgeon as gs
 
-from pipeline.passes import budget, canonical, cost, qdq, trained
-from pipeline.passes.fusions import attention, embedding, fc, heads, skip_layer_norm
-from pipeline.passes.model import Model, weight_count
-from pipeline.passes.names import assign_names
-from pipeline.passes.prepare import drop_identities, prepare
-from pipeline.passes.probe import Probe
-from pipeline.passes.rewrite import rewrite
-from pipeline.passes.structure import MAX_PLUGINS
-from pipeline.passes.weights import Ledger
+from pipeline.passes.fusions import attention, canonical, embedding, fc, heads, skip_layer_norm
+from pipeline.passes.fusions.names import assign_names
+from pipeline.passes.io.structure import MAX_PLUGINS
+from pipeline.passes.ir import budget
+from pipeline.passes.ir.model import Model, weight_count
+from pipeline.passes.ir.prepare import drop_identities, prepare
+from pipeline.passes.ir.rewrite import rewrite
+from pipeline.passes.ir.weights import Ledger
+from pipeline.passes.limits import run_cost
+from pipeline.passes.probing.probe import Probe
+from pipeline.passes.quantised import qdq, trained
 from pipeline.plugins import ops
 from pipeline.plugins.errors import BertfuseError, require_format
 
@@ -76,7 +78,7 @@ def _require_readable(graph: gs.Graph, weights_before: int) -> None:
 def fuse_model(model: Model) -> None:
     """Fuses in place, and stores the record in the metadata. A fused model is only checked."""
     if record_of(model) is not None:
-        cost.check(model)
+        run_cost.check(model)
         return
     with budget.for_weights(weights := weight_count(model.graph)):
         _fuse(model)
@@ -87,7 +89,7 @@ def _fuse(model: Model) -> None:
     graph, ledger = model.graph, Ledger()
     prepare(graph)
     stripped = qdq.strip(graph, ledger)
-    cost.check_probed(probe := Probe(graph))
+    run_cost.check_probed(probe := Probe(graph))
     reasons: dict[str, str] = {}
     for rules in _STAGES:
         declined = rewrite(graph, rules, probe=probe, ledger=ledger)

@@ -8,15 +8,20 @@ __version__ = "0.4.0"
 __all__ = ["BertfuseError", "Session", "TextModel", "compile"]
 
 if TYPE_CHECKING:
-    from pipeline.compilation import compile
     from pipeline.plugins.errors import BertfuseError
     from pipeline.session import Session
+    from pipeline.stages.compilation import compile
     from pipeline.text.model import TextModel
 
 # Unless this is set when it is imported, onnxruntime stores a device id and reports on each session to Microsoft.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-_HOMES = {"BertfuseError": "plugins.errors", "Session": "session", "TextModel": "text.model", "compile": "compilation"}
+_HOMES = {
+    "BertfuseError": "plugins.errors",
+    "Session": "session",
+    "TextModel": "text.model",
+    "compile": "stages.compilation",
+}
 
 
 def __getattr__(name: str) -> Any:

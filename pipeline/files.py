@@ -11,11 +11,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from pipeline.passes.model import Model
-from pipeline.passes.writing import write_model
 from pipeline.plugins.errors import BertfuseError
 
-_TOKEN = "[0-9a-f]{8}"
+TOKEN = "[0-9a-f]{8}"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -61,7 +59,7 @@ def _claimed(path: Path) -> Iterator[None]:
 def _remove_abandoned(path: Path) -> None:
     """What killed writers of this output left. An empty one may be so new that its writer has yet to claim it."""
     for other in path.parent.glob(".*.partial"):
-        if re.fullmatch(rf"\.{re.escape(path.name)}(\.{_TOKEN}\.data)?\.{_TOKEN}\.partial", other.name):
+        if re.fullmatch(rf"\.{re.escape(path.name)}(\.{TOKEN}\.data)?\.{TOKEN}\.partial", other.name):
             with suppress(OSError):
                 if any(other.iterdir()) if other.is_dir() else other.stat().st_size:
                     with _claimed(other):
@@ -106,27 +104,6 @@ def turn_at(path: Path) -> Iterator[None]:
 def require_not_input(path: Path, source: Path | None) -> None:
     if source is not None and path.exists() and source.exists() and path.samefile(source):
         raise BertfuseError(f"{path} is the input too: choose another output with -o")
-
-
-def require_onnx_target(path: Path, source: Path | None = None) -> None:
-    if path.is_dir():
-        raise BertfuseError(
-            f"{path} is a folder: give the name of the ONNX file to write, such as {path / 'model.onnx'}"
-        )
-    require_not_input(path, source)
-    if path.exists() and path.suffix != ".onnx":
-        raise BertfuseError(f"{path} exists and is not an .onnx file: choose another output with -o")
-
-
-def save_model(model: Model, path: Path) -> None:
-    """A model past 2 GB gets a data file with a new name, so that the old model is whole until it is replaced."""
-    data = path.with_name(f"{path.name}.{secrets.token_hex(4)}.data")
-    with whole_file(path) as file, ExitStack() as files:
-        write_model(model, file, lambda: (data.name, files.enter_context(whole_file(data))))
-        file.flush()  # a full disk shows before the data file gets its name
-    for other in path.parent.iterdir():
-        if other != data and re.fullmatch(rf"{re.escape(path.name)}\.{_TOKEN}\.data", other.name):
-            other.unlink()
 
 
 def _contents(folder: Path, prefix: str = "") -> Iterator[str]:

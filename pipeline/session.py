@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any, Self
 
 from pipeline import backends
-from pipeline.manifest import Manifest
-from pipeline.passes import cpu
-from pipeline.passes.cost import read_runnable
+from pipeline.artifact.manifest import Manifest
+from pipeline.artifact.signature import Signature
 from pipeline.passes.fusion import fuse_model
-from pipeline.passes.model import Model
+from pipeline.passes.io import cpu
+from pipeline.passes.ir.model import Model
+from pipeline.passes.limits.run_cost import read_runnable
 from pipeline.plugins.errors import BertfuseError
 from pipeline.runtime import cuda, tensors
 from pipeline.runtime.executor import Executor
 from pipeline.runtime.program import CACHED_SHAPES
-from pipeline.signature import Signature
 
 
 def _signature_of(model: Model) -> Signature:

@@ -46,8 +46,8 @@ def bert_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def bert_onnx(bert_folder, tmp_path_factory):
-    from pipeline.export import export
     from pipeline.settings import Settings
+    from pipeline.stages.export import export
 
     path = tmp_path_factory.mktemp("export") / "model.onnx"
     export(str(bert_folder), path, Settings())
@@ -56,8 +56,8 @@ def bert_onnx(bert_folder, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def bert_engine(bert_onnx, tmp_path_factory):
-    from pipeline.build import build
     from pipeline.settings import Settings
+    from pipeline.stages.build import build
 
     folder = tmp_path_factory.mktemp("built") / "engine"
     build(bert_onnx, folder, Settings(backend="direct", batch_size=(8,)))

@@ -6,16 +6,19 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from pipeline.backends import direct
-from pipeline.calibration import measure_ranges
-from pipeline.passes import cpu, lowering
-from pipeline.passes.graph import tidy
+from pipeline.calibration.measuring import measure_ranges
+from pipeline.passes import lowering
+from pipeline.passes.io import cpu
+from pipeline.passes.ir.graph import tidy
+from pipeline.passes.ir.model import Model
+from pipeline.passes.ir.rewrite import feeding
 from pipeline.passes.lowering.quantisation import Quantisation
-from pipeline.passes.model import Model
-from pipeline.passes.rewrite import feeding
-from pipeline.plugins import host, library, ops
+from pipeline.plugins import ops
+from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.dtypes import EIGHT_BITS, PRECISIONS
 from pipeline.plugins.launches import tiles
-from pipeline.plugins.target import Target
+from pipeline.plugins.launches.attaching import attach_kernels
+from pipeline.plugins.native import host, library
 from pipeline.runtime import cuda
 from pipeline.runtime.executor import Executor
 
@@ -129,9 +132,9 @@ def open_library(folder):
 def on_gpu(model, plugins, batch, sequence, precision="fp16", features=None, feeds=None, choose=tiles.fastest):
     """An executor of the compiled plugins. `features` selects an older GPU's kernels."""
     device = cuda.device_at(0)
-    here = Target.named(device.arch)
+    here = Architecture.named(device.arch)
     lowered = lowered_for(model, precision, feeds)
-    target = Target(here.capability, features or here.features)
-    lowering.attach_kernels(lowered.graph, target, batch, sequence, choose=choose)
+    target = Architecture(here.capability, features or here.features)
+    attach_kernels(lowered.graph, target, batch, sequence, choose=choose)
     with device:
         return Executor(direct.stages_of(lowered, plugins, device, {}), [t.name for t in model.graph.outputs], device)

@@ -8,7 +8,7 @@ import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from pipeline.backends import direct
-from pipeline.passes.match import is_constant
+from pipeline.passes.ir.match import is_constant
 from pipeline.plugins.launches import plan_of
 from pipeline.plugins.plan import Buffer, Expr, Place, Tiles
 
@@ -46,7 +46,7 @@ def run_node(node, arrays, target, batch, sequence):
 
     for launch in plan.launches:
         if size(launch.when):
-            module, function = launch.kernel.split(".")
+            module, function = launch.kernel.rsplit(".", 1)
             kernel = getattr(importlib.import_module(f"pipeline.plugins.kernels.{module}"), function)
             with np.errstate(all="ignore"):
                 kernel[(size(launch.grid),)](**{k: argument(v) for k, v in launch.arguments.items()}, DEPENDENT=False)

@@ -20,23 +20,25 @@ import pytest
 import triton
 
 from pipeline import BertfuseError, Session, files
+from pipeline.artifact.manifest import Manifest
+from pipeline.artifact.saving import save_model
+from pipeline.artifact.signature import Signature
 from pipeline.backends import open_engine, tensorrt
-from pipeline.build import build, build_into, engine_folder
-from pipeline.manifest import Manifest
 from pipeline.passes import lowering
-from pipeline.passes.model import constants
-from pipeline.passes.reading import read_model
+from pipeline.passes.io.reading import read_model
+from pipeline.passes.ir.model import constants
+from pipeline.passes.lowering.reference import as_reference
 from pipeline.plugins import cache, ops
-from pipeline.plugins.compiler import compile_all, job_of
+from pipeline.plugins.architecture import Architecture
+from pipeline.plugins.codegen.compiler import compile_all, job_of
+from pipeline.plugins.codegen.warpgroups import aligned
 from pipeline.plugins.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from pipeline.plugins.launches import plan_of
 from pipeline.plugins.launches.tiles import Problem, fastest
-from pipeline.plugins.target import Target
-from pipeline.plugins.warpgroups import aligned
 from pipeline.settings import Settings
-from pipeline.signature import Signature
-from pipeline.tuning import TimingCache
-from pipeline.validate import validate
+from pipeline.stages.build import build, build_into, engine_folder
+from pipeline.stages.tuning import TimingCache
+from pipeline.stages.validate import validate
 from tests import spellings
 from tests.graphs import Builder, assert_close, encoder, feeds_for, reference
 
@@ -62,7 +64,7 @@ def machine_code(binary, folder):
     ],
 )
 def test_bert_base_compiles_to_tensor_core_code_within_shared_memory(arch, instructions, tmp_path):
-    graph, target = lowering.lower(encoder(768, 12, layers=2), FLOAT16).model.graph, Target.named(arch)
+    graph, target = lowering.lower(encoder(768, 12, layers=2), FLOAT16).model.graph, Architecture.named(arch)
     launches = {node.name: plan_of(node, target, 32, 512).launches for node in graph.nodes}
     binaries = compile_all(job_of(launch, target) for each in launches.values() for launch in each)
     assert max(binary.shared_bytes for binary in binaries.values()) <= target.shared_bytes
@@ -73,7 +75,7 @@ def test_bert_base_compiles_to_tensor_core_code_within_shared_memory(arch, instr
 
 @pytest.mark.parametrize("heads", [12, 24])
 def test_attention_has_one_launch_for_each_shape_and_spreads_its_blocks(heads):
-    graph, target = lowering.lower(encoder(768, heads), FLOAT16).model.graph, Target.named("sm_90")
+    graph, target = lowering.lower(encoder(768, heads), FLOAT16).model.graph, Architecture.named("sm_90")
     (node,) = (node for node in graph.nodes if node.op == "FCQKVToContext")
     launches = [each for each in plan_of(node, target, 64, 512).launches if "attention" in each.kernel]
     for batch, sequence in itertools.product(range(1, 65), (1, 20, 64, 65, 128, 200, 512)):
@@ -84,7 +86,7 @@ def test_attention_has_one_launch_for_each_shape_and_spreads_its_blocks(heads):
 
 
 def test_writers_and_readers_of_statistics_agree_on_their_slots():
-    graph, target = lowering.lower(encoder(384, 12, layers=2), FLOAT16).model.graph, Target.named("sm_90")
+    graph, target = lowering.lower(encoder(384, 12, layers=2), FLOAT16).model.graph, Architecture.named("sm_90")
     plans = [
         plan_of(node, target, 64, 128) for node in graph.nodes if node.op in ("FCSkip", "FCQKVToContext", "NormFC")
     ]
@@ -100,7 +102,7 @@ def test_lowered_graph_computes_what_the_fused_one_does():
     model, feeds = encoder(layers=3), feeds_for(["11100", "00111", "10101"])
     lowered = lowering.lower(model, FLOAT32).model
     assert Counter(node.op for node in lowered.graph.nodes)["FinishNorm"] == 1
-    found = reference(lowering.as_reference(lowered), feeds)
+    found = reference(as_reference(lowered), feeds)
     for name, wanted in reference(model, feeds).items():
         assert_close(found[name], wanted, feeds["attention_mask"], 1e-5)
 
@@ -118,7 +120,7 @@ def test_head_past_the_kernels_limit_runs_as_standard_nodes():
     model, feeds = encoder(160, 1), feeds_for(["110", "011"])
     lowered = lowering.lower(model, FLOAT16)
     assert "heads are wider than 128" in lowered.notes[0]
-    assert_close(reference(lowering.as_reference(lowered.model), feeds)["hidden"], reference(model, feeds)["hidden"])
+    assert_close(reference(as_reference(lowered.model), feeds)["hidden"], reference(model, feeds)["hidden"])
 
 
 def test_partly_fused_graph_builds_and_says_what_it_costs(tmp_path, capsys):
@@ -211,7 +213,7 @@ def test_impossible_settings_leave_nothing(bert_onnx, tmp_path, settings, said):
 
 def test_damaged_cache_entry_is_compiled_again(tmp_path, monkeypatch):
     monkeypatch.setenv("BERTFUSE_CACHE", str(tmp_path))
-    b, target = Builder(), Target.named("sm_80")
+    b, target = Builder(), Architecture.named("sm_80")
     (node,) = b.model(y=b.add(ops.Normalize(x=b.input("x", np.float32, 8)), None, None, 8)).graph.nodes
     jobs = [job_of(launch, target) for launch in plan_of(node, target, 1, 1).launches]
     wanted = compile_all(jobs)
@@ -252,7 +254,7 @@ def test_parser_and_builder_errors_are_passed_on(body, said, tmp_path):
 
 @needs_rtx
 def test_ctrl_c_stops_tensorrts_builder(tmp_path):
-    files.save_model(model := lowering.lower_to_standard(encoder(), FLOAT16).model, tmp_path / "lowered.onnx")
+    save_model(model := lowering.lower_to_standard(encoder(), FLOAT16).model, tmp_path / "lowered.onnx")
     pressed = []
 
     def press_once(*_):
@@ -265,7 +267,7 @@ def test_ctrl_c_stops_tensorrts_builder(tmp_path):
 
 
 def test_timing_cache_chooses_tiles_without_a_gpu(tmp_path):
-    problem, path = Problem(768, 768, 2, "none", True, True, Target.named("sm_90")), tmp_path / "timings.json"
+    problem, path = Problem(768, 768, 2, "none", True, True, Architecture.named("sm_90")), tmp_path / "timings.json"
     with pytest.raises(BertfuseError, match="add --tune"):
         TimingCache(path, tuning=False)
     timings = TimingCache(path, tuning=True)
@@ -286,7 +288,7 @@ def test_hidden_states_are_normalised_while_unpacked(width, heads, tmp_path):
     lowered = read_model(tmp_path / "engine" / "lowered.onnx")
     (unpack,) = (node for node in lowered.graph.nodes if node.op == "Unpack")
     assert unpack.i().op == "FCSkip"
-    found = reference(lowering.as_reference(lowered), feeds)
+    found = reference(as_reference(lowered), feeds)
     for name, wanted in reference(model, feeds).items():
         assert_close(found[name], wanted, feeds["attention_mask"])
 

@@ -12,13 +12,14 @@ import onnx
 import pytest
 import torch
 
-from pipeline import BertfuseError, tokenizer
-from pipeline.export import export
-from pipeline.fuse import fuse, fused_from
-from pipeline.passes.model import constants
-from pipeline.passes.reading import read_model
-from pipeline.passes.trained import input_ranges
+from pipeline import BertfuseError
+from pipeline.artifact import tokenizer
+from pipeline.passes.io.reading import read_model
+from pipeline.passes.ir.model import constants
+from pipeline.passes.quantised.trained import input_ranges
 from pipeline.settings import Settings
+from pipeline.stages.export import export
+from pipeline.stages.fuse import fuse, fused_from
 from tests import models
 
 _WRITE_TENSORFLOW = """import sys, numpy, tensorflow.compat.v1 as tf

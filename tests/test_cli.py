@@ -9,8 +9,8 @@ import pytest
 
 import pipeline
 from pipeline import BertfuseError
+from pipeline.artifact.manifest import Manifest
 from pipeline.backends import tensorrt
-from pipeline.manifest import Manifest
 from pipeline.settings import PRESETS, Settings, resolve
 
 

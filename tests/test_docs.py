@@ -18,7 +18,7 @@ import pytest
 import torch
 from sentence_transformers import SentenceTransformer
 
-from pipeline.cli import app
+from pipeline.commands.cli import app
 from pipeline.runtime import cuda
 from pipeline.settings import DEFAULT_MODEL
 from tests import models

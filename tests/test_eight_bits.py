@@ -8,18 +8,20 @@ import numpy as np
 import pytest
 
 from pipeline import BertfuseError
-from pipeline.build import build
-from pipeline.calibration import Guard, measure_ranges
-from pipeline.calibration_examples import draw
-from pipeline.eight_bits import choose_gemms
-from pipeline.fuse import fuse
-from pipeline.inspection import inspect
-from pipeline.passes import lowering, trained
+from pipeline.artifact.inspection import inspect
+from pipeline.calibration.calibration_examples import draw
+from pipeline.calibration.gemm_selection import choose_gemms
+from pipeline.calibration.measuring import Guard, measure_ranges
+from pipeline.passes import lowering
 from pipeline.passes.lowering.quantisation import Quantisation
+from pipeline.passes.lowering.reference import as_reference
+from pipeline.passes.quantised import trained
 from pipeline.plugins import ops
 from pipeline.plugins.dtypes import EIGHT_BITS
 from pipeline.settings import Settings
-from pipeline.validate import validate
+from pipeline.stages.build import build
+from pipeline.stages.fuse import fuse
+from pipeline.stages.validate import validate
 from tests import quantised, spellings
 from tests.graphs import Builder, encoder, feeds_for, lowered_for, reference
 
@@ -92,9 +94,7 @@ def test_int8_is_not_swamped_by_an_outlying_channel():
     y = b.fc(x, 64)
     ops.operands(y.inputs[0])["kernel"].values[:, 7] /= 300
     model, feeds = b.model(y=y), {"input_ids": feeds_for(np.ones((4, 50)))["input_ids"]}
-    found, wanted = (
-        reference(m, feeds)["y"] for m in (lowering.as_reference(lowered_for(model, "int8", feeds)), model)
-    )
+    found, wanted = (reference(m, feeds)["y"] for m in (as_reference(lowered_for(model, "int8", feeds)), model))
     assert np.linalg.norm(found - wanted) < 0.02 * np.linalg.norm(wanted)
 
 
@@ -103,7 +103,7 @@ def test_int8_keeps_attention_that_is_far_from_zero():
     model, feeds = encoder(layers=1), feeds_for(np.ones((4, 20)))
     projection = next(node for node in model.graph.nodes if ops.is_plugin(node, ops.QKVToContext)).i()
     ops.operands(projection)["bias"].values[:] += 10
-    lowered = lowering.as_reference(lowered_for(model, "int8", feeds))
+    lowered = as_reference(lowered_for(model, "int8", feeds))
     found, wanted = (reference(m, feeds)["hidden"] for m in (lowered, model))
     assert np.linalg.norm(found - wanted) < 0.05 * np.linalg.norm(wanted)
 

@@ -86,7 +86,9 @@ def test_signal_while_run_writes_keeps_the_earlier_file(number, classifier, tmp_
 def test_ctrl_c_while_kernels_compile_leaves_no_file_or_process(classifier, tmp_path, tmp_path_factory):
     def compilers():
         try:
-            return [child for child in process.children() if "pipeline.plugins.compiler_worker" in child.cmdline()]
+            return [
+                child for child in process.children() if "pipeline.plugins.codegen.compiler_worker" in child.cmdline()
+            ]
         except psutil.NoSuchProcess:
             return []
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from pipeline import BertfuseError, Session
-from pipeline.export import export
-from pipeline.fuse import fuse
-from pipeline.inspection import inspect
+from pipeline.artifact.inspection import inspect
 from pipeline.settings import Settings
-from pipeline.validate import validate
+from pipeline.stages.export import export
+from pipeline.stages.fuse import fuse
+from pipeline.stages.validate import validate
 from tests import models
 
 

@@ -6,11 +6,12 @@ import numpy as np
 import onnx
 import pytest
 
-from pipeline import BertfuseError, files
-from pipeline.fuse import fuse
-from pipeline.passes import cpu, writing
-from pipeline.passes.reading import read_model
+from pipeline import BertfuseError
+from pipeline.artifact.saving import save_model
+from pipeline.passes.io import cpu, writing
+from pipeline.passes.io.reading import read_model
 from pipeline.settings import Settings
+from pipeline.stages.fuse import fuse
 from tests.graphs import encoder, feeds_for, reference
 
 
@@ -68,7 +69,7 @@ def test_model_past_the_protobuf_limit_gets_one_data_file(tmp_path, monkeypatch)
     wanted = reference(model, feeds)
     monkeypatch.setattr(writing, "MAX_FILE_BYTES", 1000)
     for _ in range(2):
-        files.save_model(model, tmp_path / "big.onnx")
+        save_model(model, tmp_path / "big.onnx")
     assert len(list(tmp_path.glob("big.onnx.*.data"))) == 1
     onnx.checker.check_model(tmp_path / "big.onnx")
     np.testing.assert_equal(cpu.run_checked(cpu.open_session(tmp_path / "big.onnx"), feeds), wanted)

@@ -16,12 +16,12 @@ from onnxruntime import quantization
 from torch.nn import functional
 
 from pipeline import BertfuseError
-from pipeline.fuse import fuse
-from pipeline.passes import cpu
-from pipeline.passes.model import constants
-from pipeline.passes.reading import read_model
+from pipeline.passes.io import cpu
+from pipeline.passes.io.reading import read_model
+from pipeline.passes.ir.model import constants
 from pipeline.plugins import ops
 from pipeline.settings import Settings
+from pipeline.stages.fuse import fuse
 from tests import models, spellings
 from tests.graphs import feeds_for
 from tests.spellings import HEADS, LONGEST, SIZE, WIDTH, additive_mask, masked_mean, window

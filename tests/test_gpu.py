@@ -12,12 +12,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pipeline import BertfuseError, Session, bench_report
-from pipeline.bench import bench
-from pipeline.build import build_into, engine_folder
-from pipeline.passes.lowering import as_reference
+from pipeline import BertfuseError, Session
+from pipeline.passes.lowering.reference import as_reference
+from pipeline.profiling import bench_report
+from pipeline.profiling.bench import bench
 from pipeline.runtime import cuda
 from pipeline.settings import Settings
+from pipeline.stages.build import build_into, engine_folder
 from tests.graphs import WORDS, assert_close, encoder, feeds_for, lowered_for, on_gpu, open_library, ragged, reference
 
 pytestmark = pytest.mark.gpu

@@ -8,9 +8,9 @@ import pytest
 from cuda.bindings import driver
 
 from pipeline import BertfuseError, Session
-from pipeline.build import build_into, engine_folder
 from pipeline.runtime import cuda
 from pipeline.settings import Settings
+from pipeline.stages.build import build_into, engine_folder
 from tests.graphs import Builder, assert_close, feeds_for, ragged, reference
 
 pytestmark = pytest.mark.gpu

@@ -7,10 +7,11 @@ import onnx_graphsurgeon as gs
 import pytest
 
 from pipeline.passes import lowering
+from pipeline.passes.lowering.reference import as_reference
 from pipeline.plugins import ops
-from pipeline.plugins.bodies import ACTIVATIONS, LOWEST, POOLINGS
+from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.dtypes import PRECISIONS
-from pipeline.plugins.target import Target
+from pipeline.plugins.ops.bodies import ACTIVATIONS, LOWEST, POOLINGS
 from tests.graphs import (
     WORDS,
     Builder,
@@ -51,7 +52,9 @@ def run(request, tmp_path):
             pytest.skip("Triton's interpreter multiplies BF16 wrongly")
         from tests.interpreter import interpret
 
-        return interpret(lowered_for(model, precision, examples), feeds, Target(features, features), batch, sequence)
+        return interpret(
+            lowered_for(model, precision, examples), feeds, Architecture(features, features), batch, sequence
+        )
 
     return run
 
@@ -85,7 +88,7 @@ def test_8_bit_gemms_match_their_bodies(run, activation, precision, agreement, l
     x = b.embedding(64)
     x = b.add(ops.SkipLayerNorm(x=b.fc(b.fc(x, 96, activation), 64), skip=x, **b.norm(64)), None, None, 64)
     model, feeds = b.model(y=b.fc(x, 48)), {"input_ids": feeds_for(np.ones((3, 45)))["input_ids"]}
-    bodies = reference(lowering.as_reference(lowered_for(model, precision, feeds)), feeds)["y"]
+    bodies = reference(as_reference(lowered_for(model, precision, feeds)), feeds)["y"]
     errors = np.linalg.norm(run(model, feeds, precision)["y"] - bodies, axis=-1)
     assert np.median(errors) < agreement * np.linalg.norm(bodies, axis=-1).mean()
     assert np.linalg.norm(reference(model, feeds)["y"] - bodies) > loss * np.linalg.norm(bodies)
@@ -100,7 +103,7 @@ def test_8_bit_encoder_stays_near_fp32(run, precision, tolerance):
 def test_8_bits_saturate_beyond_the_calibration(run, precision):
     """Calibrated on three tokens, many channels overflow. A cast that wrapped round would part from the bodies."""
     model, feeds, few = encoder(), feeds_for(np.ones((2, 40))), feeds_for(["111"], seed=1)
-    bodies = reference(lowering.as_reference(lowered_for(model, precision, few)), feeds)
+    bodies = reference(as_reference(lowered_for(model, precision, few)), feeds)
     assert_close(run(model, feeds, precision, few)["hidden"], bodies["hidden"], tolerance=0.1)
 
 
@@ -160,7 +163,7 @@ def test_pack_groups_sequences_into_tiles():
     lengths = np.random.default_rng(0).integers(0, 129, 130)
     (pack, *_) = lowering.lower(encoder(), PRECISIONS["fp16"]).model.graph.nodes
     mask = (np.arange(128) < lengths[:, None]).astype(np.int64)
-    layout = run_node(pack, [mask], Target(90, 90), *mask.shape)
+    layout = run_node(pack, [mask], Architecture(90, 90), *mask.shape)
     sizes, firsts, filled = np.maximum(lengths, 1), [], 0  # the pooler's token 0 is always kept
     for b, size in enumerate(sizes):
         if b % 64 == 0 or filled + size > 128:

@@ -12,20 +12,23 @@ import numpy as np
 import pytest
 import triton
 
-from pipeline import BertfuseError, files
+from pipeline import BertfuseError
+from pipeline.artifact.saving import save_model
 from pipeline.backends import direct
 from pipeline.passes import lowering
-from pipeline.plugins import host, library, ops
-from pipeline.plugins.compiler import compile_all, job_of
+from pipeline.plugins import ops
+from pipeline.plugins.architecture import Architecture
+from pipeline.plugins.codegen.compiler import compile_all, job_of
+from pipeline.plugins.codegen.encoding import FIELDS
 from pipeline.plugins.dtypes import FLOAT16
-from pipeline.plugins.encoding import FIELDS
 from pipeline.plugins.launches import plan_of
-from pipeline.plugins.target import Target
+from pipeline.plugins.launches.attaching import attach_kernels
+from pipeline.plugins.native import host, library
 from pipeline.runtime.blueprint import Blueprint
 from tests.graphs import Builder, open_library
 
 ROOT, SANITIZED = Path(__file__).parent.parent, Path(__file__).with_name("sanitized")
-TARGET, LARGEST = Target.named("sm_90"), (4, 32)
+TARGET, LARGEST = Architecture.named("sm_90"), (4, 32)
 # Not `vptr`: the caller's expression builder shares a layout with our declaration of it, not a C++ type.
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize=vptr", "-fno-sanitize-recover=all", "-O0", "-g1"]
 WARNINGS = (
@@ -53,7 +56,7 @@ def lowered_with_every_op():
 
 @pytest.fixture(scope="module")
 def every_op():
-    lowering.attach_kernels((model := lowered_with_every_op()).graph, TARGET, *LARGEST)
+    attach_kernels((model := lowered_with_every_op()).graph, TARGET, *LARGEST)
     return model
 
 
@@ -163,7 +166,7 @@ import ctypes, shutil, sys
 from pathlib import Path
 import tensorrt_lean_libs, tensorrt_lean_bindings as trt
 from pipeline.backends.tensorrt import register_plugins
-from pipeline.passes.reading import read_model
+from pipeline.passes.io.reading import read_model
 from pipeline.plugins import ops
 
 folder, steps = Path(sys.argv[1]), sys.argv[2:]
@@ -195,7 +198,7 @@ for node in read_model(folder / "lowered.onnx").graph.nodes:
     ["register", "register register copy", "open", "open load_library", "open register", "preload", "preload-by-name"],
 )
 def test_tensorrt_creates_every_plugin(steps, plugins, every_op, tmp_path):
-    files.save_model(every_op, tmp_path / "lowered.onnx")
+    save_model(every_op, tmp_path / "lowered.onnx")
     environment = dict(os.environ)
     if steps.startswith("preload"):
         runtime = Path(importlib.util.find_spec("tensorrt_lean_libs").origin).parent

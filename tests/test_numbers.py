@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pipeline.passes.fusion import fuse_model
-from pipeline.passes.reading import read_model
+from pipeline.passes.io.reading import read_model
 from pipeline.plugins import ops
 from tests import spellings
 from tests.graphs import Builder, assert_close, encoder, feeds_for, reference

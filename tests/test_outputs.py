@@ -15,14 +15,14 @@ import pytest
 from typer.testing import CliRunner
 
 from pipeline import BertfuseError, files
-from pipeline.build import engine_folder
-from pipeline.cli import app
-from pipeline.export import export
+from pipeline.commands.cli import app
 from pipeline.plugins import cache
+from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.launches.tiles import Problem, fastest
-from pipeline.plugins.target import Target
 from pipeline.settings import Settings
-from pipeline.tuning import TimingCache
+from pipeline.stages.build import engine_folder
+from pipeline.stages.export import export
+from pipeline.stages.tuning import TimingCache
 
 BUILD = "-b 2 -s 16 --backend direct -o out/engine"
 COMMANDS = {
@@ -85,7 +85,7 @@ def test_full_disk_keeps_the_earlier_output(arguments, monkeypatch):
 
 _KILLED_PAST_A_SIZE = """
 import resource, signal, sys
-from pipeline.cli import main
+from pipeline.commands.cli import main
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv.pop()),) * 2)
 signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
@@ -197,7 +197,7 @@ def test_timing_cache_keeps_the_entries_of_builds_at_once(own_cache):
 
 @pytest.mark.parametrize("entry", ["1x1x1/9", None, [3]])
 def test_damaged_timing_entry_counts_as_missing_and_spoils_no_other(tmp_path, entry):
-    problem, path = Problem(768, 768, 2, "none", True, True, Target.named("sm_90")), tmp_path / "timings.json"
+    problem, path = Problem(768, 768, 2, "none", True, True, Architecture.named("sm_90")), tmp_path / "timings.json"
     winners = {TimingCache.key(problem, 128): "128x256x64/1", TimingCache.key(problem, 192): entry}
     path.write_text(json.dumps({"format": 1, "winners": winners}))
     timings = TimingCache(path, tuning=False)

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 import pipeline
-from pipeline.manifest import Manifest
+from pipeline.artifact.manifest import Manifest
+from pipeline.artifact.signature import Signature
 from pipeline.passes import lowering
+from pipeline.passes.lowering.reference import as_reference
 from pipeline.plugins.dtypes import FLOAT32
-from pipeline.signature import Signature
 from tests.graphs import assert_close, encoder, feeds_for, reference
 
 OPS = ("EmbLayerNorm", "QKVToContext", "SkipLayerNorm", "FC")
@@ -25,7 +26,7 @@ def test_every_combination_is_right(enabled):
     packs = bool(Signature.of(lowered.model.graph).unpadded)
     assert packs == (enabled[4] and disabled <= {"SkipLayerNorm"})
     assert packs != any("padding is computed" in note for note in lowered.notes)
-    found = reference(lowering.as_reference(lowered.model), feeds)
+    found = reference(as_reference(lowered.model), feeds)
     for name, wanted in reference(model, feeds).items():
         assert_close(found[name], wanted, feeds["attention_mask"] if packs else None, 1e-5)
 

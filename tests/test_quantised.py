@@ -8,14 +8,16 @@ import pytest
 import torch
 from onnxruntime.quantization import CalibrationMethod, QuantType
 
-from pipeline import BertfuseError, files
-from pipeline.build import build
-from pipeline.fuse import fuse
-from pipeline.inspection import as_text, inspect
-from pipeline.passes import cpu, trained
-from pipeline.passes.reading import read_model
+from pipeline import BertfuseError
+from pipeline.artifact.inspection import as_text, inspect
+from pipeline.artifact.saving import save_model
+from pipeline.passes.io import cpu
+from pipeline.passes.io.reading import read_model
+from pipeline.passes.quantised import trained
 from pipeline.settings import Settings
-from pipeline.validate import validate
+from pipeline.stages.build import build
+from pipeline.stages.fuse import fuse
+from pipeline.stages.validate import validate
 from tests import quantised, spellings
 from tests.test_fusion import node_named, weights_of
 
@@ -111,7 +113,7 @@ def test_rounding_hides_no_small_mistake(tmp_path):
     model = read_model(output := fused(spellings.export(tmp_path / "model.onnx", module=quantised.fake_quantised())))
     bias = node_named(model.graph, "l0_output_dense").inputs[2]
     bias.values = bias.values * np.float32(1.02)
-    files.save_model(model, output)
+    save_model(model, output)
     with pytest.raises(BertfuseError, match="first layer that diverges is l0_output_dense"):
         validate(output, least_cosine=0.5)
 

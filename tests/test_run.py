@@ -14,8 +14,8 @@ from sentence_transformers import SentenceTransformer
 
 import pipeline
 from pipeline import BertfuseError, TextModel
-from pipeline.passes.model import Model
-from pipeline.run import run
+from pipeline.commands.run import run
+from pipeline.passes.ir.model import Model
 from pipeline.settings import LABELS
 from pipeline.text import model as text_model
 from pipeline.text.tasks import labels_of

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from pipeline import BertfuseError, Session
-from pipeline.manifest import Manifest
+from pipeline.artifact.manifest import Manifest
 from pipeline.runtime import cuda
 from pipeline.runtime.graphs import CAPACITY, GraphCache
 from pipeline.runtime.staging import Rounding

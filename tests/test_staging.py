@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from pipeline import BertfuseError
-from pipeline.plugins.kernels.copying import copy_rows
-from pipeline.plugins.target import Target
+from pipeline.plugins.architecture import Architecture
+from pipeline.plugins.kernels.common.copying import copy_rows
 from pipeline.runtime import copier, cuda
 from pipeline.runtime.staging import Rounding, Staging
 
@@ -68,7 +68,7 @@ def test_copier_pads_and_cuts_rows_of_any_width(where, monkeypatch):
         interpreted_copier(monkeypatch).enqueue(copies, 0)
     else:
         with (device := cuda.device_at(0)):
-            (moves := copier.Copier(device, copier.compiled(Target.named(device.arch)))).enqueue(copies, 0)
+            (moves := copier.Copier(device, copier.compiled(Architecture.named(device.arch)))).enqueue(copies, 0)
             cuda.synchronize(0)
             del moves
 

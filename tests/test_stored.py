@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import pipeline
-from pipeline.inspection import inspect
-from pipeline.manifest import Manifest
+from pipeline.artifact.inspection import inspect
+from pipeline.artifact.manifest import Manifest
 from pipeline.runtime import cuda
-from pipeline.validate import validate
+from pipeline.stages.validate import validate
 
 
 @pytest.fixture(params=sorted(Path(__file__).with_name("stored").glob("*.tar.xz")), ids=lambda path: path.name)

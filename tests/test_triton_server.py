@@ -18,7 +18,8 @@ import onnx
 import pytest
 from google.protobuf import text_format
 
-from pipeline import BertfuseError, Session, files, manifest
+from pipeline import BertfuseError, Session, files
+from pipeline.artifact import manifest
 from pipeline.deploy.triton_repository import package
 
 grpc = pytest.importorskip("tritonclient.grpc")

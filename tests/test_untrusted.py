@@ -11,16 +11,21 @@ import onnx
 import pytest
 import torch
 
-from pipeline import BertfuseError, Session, files
-from pipeline.build import build
-from pipeline.export import export
-from pipeline.fuse import SOURCE, fuse
-from pipeline.inspection import inspect
-from pipeline.passes import budget, cost, fusion, reading, structure
-from pipeline.passes.reading import read_model
+from pipeline import BertfuseError, Session
+from pipeline.artifact.inspection import inspect
+from pipeline.artifact.loading import SOURCE
+from pipeline.artifact.saving import save_model
+from pipeline.passes import fusion
+from pipeline.passes.io import reading, structure
+from pipeline.passes.io.reading import read_model
+from pipeline.passes.ir import budget
+from pipeline.passes.limits import run_cost
 from pipeline.settings import Settings
+from pipeline.stages.build import build
+from pipeline.stages.export import export
+from pipeline.stages.fuse import fuse
+from pipeline.stages.validate import validate
 from pipeline.text.model import TextModel
-from pipeline.validate import validate
 from tests import models, spellings
 
 HEADER = '<ir_version: 10, opset_import: ["": 18, "f": 1]>'
@@ -122,8 +127,8 @@ def test_costly_graph_is_refused_within_4_gb(make, said, tmp_path):
     def limit():
         resource.setrlimit(resource.RLIMIT_DATA, (4 * 10**9, 4 * 10**9))
 
-    shorter = "from pipeline.passes import cost; cost.TRIAL_SECONDS = 2; " if "loop" in said else ""
-    program = f"{shorter}from pipeline.cli import main; main()"
+    shorter = "from pipeline.passes import cost; run_cost.TRIAL_SECONDS = 2; " if "loop" in said else ""
+    program = f"{shorter}from pipeline.commands.cli import main; main()"
     command = [sys.executable, "-c", program, "fuse", saved(make(), tmp_path), "-o", tmp_path / "fused.onnx"]
     done = subprocess.run(command, capture_output=True, text=True, preexec_fn=limit, timeout=300)
     assert (done.returncode, said in done.stderr) == (1, True), done.stderr
@@ -179,7 +184,7 @@ def test_nodes_in_any_order_are_read(tmp_path):
         (reading, "MAX_FIELDS", 2000, "2000 protobuf fields"),
         (structure, "MAX_NODES", 20, "20 nodes"),
         (fusion, "MAX_PLUGINS", 5, "5 plugin nodes"),
-        (cost, "MAX_BYTES", 0, "GiB for its tensors"),
+        (run_cost, "MAX_BYTES", 0, "GiB for its tensors"),
     ],
 )
 def test_lowered_limit_refuses(module, limit, value, said, bert_onnx, monkeypatch):
@@ -306,7 +311,7 @@ def test_names_reach_no_path_and_no_terminal(bert_onnx, tmp_path, capfd):
     for thing in [*model.graph.nodes, *model.graph.tensors().values()]:
         thing.name += name
     model.metadata |= {f"bertfuse.tokenizer/{file}": "text" for file in ("../../ran", str(tmp_path / "ran"))}
-    files.save_model(model, path := tmp_path / "model.onnx")
+    save_model(model, path := tmp_path / "model.onnx")
     build(path, tmp_path / "engine", Settings(backend="direct", batch_size=(8,)))
     validate(tmp_path / "engine")
     shown = "".join(capfd.readouterr())

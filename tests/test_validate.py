@@ -10,15 +10,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pipeline import BertfuseError, files
-from pipeline.build import build
-from pipeline.fuse import fuse
-from pipeline.passes.graph import reroute_output, twin
-from pipeline.passes.reading import read_model
+from pipeline import BertfuseError
+from pipeline.artifact.loading import Artifact
+from pipeline.artifact.saving import save_model
+from pipeline.passes.io.reading import read_model
+from pipeline.passes.ir.graph import reroute_output, twin
 from pipeline.settings import Settings
-from pipeline.validate import validate
+from pipeline.stages.build import build
+from pipeline.stages.fuse import fuse
+from pipeline.stages.validate import validate
 from pipeline.validation.judge import judge
-from pipeline.validation.target import Target
+from pipeline.validation.suite import comparison_of, feeds_of
 
 ROOT = Path(__file__).parent.parent
 
@@ -47,7 +49,7 @@ def test_mistake_fails_and_its_layer_is_named(mistake, layer, built, bert_onnx, 
     fuse(bert_onnx, target := tmp_path / "fused.onnx", Settings())
     model = read_model(target)
     mistake({node.name: node for node in model.graph.nodes})
-    files.save_model(model, target)
+    save_model(model, target)
     if built:
         build(target, target := tmp_path / "engine", Settings(backend="direct", batch_size=(4,)))
     elif mistake is drop_bias:
@@ -66,7 +68,7 @@ def test_engine_passes_and_says_what_ran(bert_engine):
 
 
 def test_feeds_have_text_every_padding_and_the_extreme_shapes(bert_engine):
-    feeds = Target.at(bert_engine).feeds(on_gpu=True)
+    feeds = feeds_of(Artifact.at(bert_engine), on_gpu=True)
     assert {feed.real.shape for feed in feeds} == {(1, 1), (3, 37), (8, 130)}
     (left,) = (feed for feed in feeds if "text, padding: left" in feed.label)
     assert not left.real[:, 0].any()
@@ -79,7 +81,7 @@ def test_feeds_have_text_every_padding_and_the_extreme_shapes(bert_engine):
 
 @pytest.mark.parametrize("corrupt", [lambda v: v[::-1], lambda v: v * 1.1, lambda v: v * np.nan, lambda v: v * 0])
 def test_one_bad_token_fails_but_padding_does_not_count(bert_engine, corrupt):
-    feed = Target.at(bert_engine).feeds(on_gpu=True)[-1]
+    feed = feeds_of(Artifact.at(bert_engine), on_gpu=True)[-1]
     wanted = np.random.default_rng(0).normal(size=(*feed.real.shape, 64)).astype(np.float32)
     found = wanted * feed.real[..., None]
     assert judge("y", feed, found, wanted, 0.999, unpadded=True).fault is None
@@ -99,15 +101,15 @@ def test_one_bad_token_of_one_row_fails_the_command(bert_onnx, tmp_path):
     reroute_output(y, right := twin(y, "right"))
     chosen = add("Unsqueeze", add("And", row, token), np.array([2]))
     graph.layer(op="Where", inputs=[chosen, add("Neg", right), right], outputs=[y])
-    files.save_model(model, target)
+    save_model(model, target)
     with pytest.raises(BertfuseError, match=r"'last_hidden_state' is off by .* at \[2, 77\]"):
         validate(target)
 
 
 @pytest.mark.parametrize("precision", ["fp8", "int8"])
 def test_8_bit_engines_are_judged_by_row(precision, bert_engine):
-    target = Target.at(bert_engine)
-    comparison = replace(target, manifest=replace(target.manifest, precision=precision)).comparison([])
+    target = Artifact.at(bert_engine)
+    comparison = comparison_of(replace(target, manifest=replace(target.manifest, precision=precision)), [])
     assert (comparison.least_cosine, comparison.by_row) == (0.95, True)
 
 
@@ -133,7 +135,7 @@ def test_stock_polygraphy_commands_of_the_docs(bert_onnx, tmp_path):
     assert done.stdout.count("agrees") == 16
     model = read_model(fused)
     swap_q_and_k({node.name: node for node in model.graph.nodes})
-    files.save_model(model, fused)
+    save_model(model, fused)
     assert (done := run()).returncode != 0
     assert "is off by" in done.stdout
 
@@ -152,7 +154,7 @@ def test_page_of_a_failure_keeps_names_as_text(bert_onnx, tmp_path):
     model = read_model(target)
     drop_bias(nodes := {node.name: node for node in model.graph.nodes})
     nodes["l0_output_dense"].name = "<b>$x^$ {{ 1 }}"
-    files.save_model(model, target)
+    save_model(model, target)
     with pytest.raises(BertfuseError, match="first layer that diverges"):
         validate(target, page=tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()

@@ -8,12 +8,12 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from pipeline.passes.fusions.scores import Additive, read_masking, read_scale
-from pipeline.passes.graph import has_one_reader, is_output, is_read_only_by, made_by, producer, readers
-from pipeline.passes.match import op, var
-from pipeline.passes.paths import MOVES, Path, close, longest_path_to, mask_of
-from pipeline.passes.probe import Probe, Sample, kept
-from pipeline.passes.rewrite import Declined, Replacement, feeding, require, rule
-from pipeline.passes.weights import Ledger
+from pipeline.passes.ir.graph import has_one_reader, is_output, is_read_only_by, made_by, producer, readers
+from pipeline.passes.ir.match import op, var
+from pipeline.passes.ir.rewrite import Declined, Replacement, feeding, require, rule
+from pipeline.passes.ir.weights import Ledger
+from pipeline.passes.probing.paths import MOVES, Path, close, longest_path_to, mask_of
+from pipeline.passes.probing.probe import Probe, Sample, kept
 from pipeline.plugins import ops
 
 _RESHAPES = frozenset({"Reshape", "Flatten", "Unsqueeze", "Squeeze"})

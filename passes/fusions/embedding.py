@@ -6,12 +6,12 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from pipeline.passes.fusions.skip_layer_norm import norm_arguments
-from pipeline.passes.graph import producer
-from pipeline.passes.match import is_constant, op, var
-from pipeline.passes.paths import MOVES
-from pipeline.passes.probe import Probe
-from pipeline.passes.rewrite import Declined, require, rule
-from pipeline.passes.weights import Ledger
+from pipeline.passes.ir.graph import producer
+from pipeline.passes.ir.match import is_constant, op, var
+from pipeline.passes.ir.rewrite import Declined, require, rule
+from pipeline.passes.ir.weights import Ledger
+from pipeline.passes.probing.paths import MOVES
+from pipeline.passes.probing.probe import Probe
 from pipeline.plugins import ops
 
 Arguments = dict[str, Any]

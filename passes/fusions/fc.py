@@ -5,12 +5,12 @@ import math
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from pipeline.passes.graph import has_one_reader, is_read_only_by, made_by
-from pipeline.passes.match import any_of, const, is_constant, is_scalar, op, var
-from pipeline.passes.paths import longest_path_to
-from pipeline.passes.probe import Probe
-from pipeline.passes.rewrite import Declined, require, rule
-from pipeline.passes.weights import Ledger
+from pipeline.passes.ir.graph import has_one_reader, is_read_only_by, made_by
+from pipeline.passes.ir.match import any_of, const, is_constant, is_scalar, op, var
+from pipeline.passes.ir.rewrite import Declined, require, rule
+from pipeline.passes.ir.weights import Ledger
+from pipeline.passes.probing.paths import longest_path_to
+from pipeline.passes.probing.probe import Probe
 from pipeline.plugins import ops
 
 x = var("x")

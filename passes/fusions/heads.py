@@ -5,16 +5,16 @@ import functools
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from pipeline.passes import cpu
-from pipeline.passes.graph import made_by
-from pipeline.passes.match import any_of, number, op, scalar, var
-from pipeline.passes.model import Model
-from pipeline.passes.paths import MOVES, Path, close, longest_path_to, mask_of, paths_to, trials
-from pipeline.passes.probe import Probe
-from pipeline.passes.rewrite import Declined, require, rule
-from pipeline.passes.writing import model_bytes
+from pipeline.passes.io import cpu
+from pipeline.passes.io.writing import model_bytes
+from pipeline.passes.ir.graph import made_by
+from pipeline.passes.ir.match import any_of, number, op, scalar, var
+from pipeline.passes.ir.model import Model
+from pipeline.passes.ir.rewrite import Declined, require, rule
+from pipeline.passes.probing.paths import MOVES, Path, close, longest_path_to, mask_of, paths_to, trials
+from pipeline.passes.probing.probe import Probe
 from pipeline.plugins import ops
-from pipeline.plugins.bodies import POOLINGS
+from pipeline.plugins.ops.bodies import POOLINGS
 
 _REDUCTIONS = ("ReduceSum", "ReduceMean", "ReduceMax", "GatherElements", "GatherND", "MatMul")
 _POOLING = MOVES | {*_REDUCTIONS, "Mul", "Div", "Where", "Add"}

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from pipeline.passes.paths import Path, mask_of, trials
-from pipeline.passes.probe import Probe, Sample, require_modest
-from pipeline.passes.rewrite import require
+from pipeline.passes.ir.rewrite import require
+from pipeline.passes.probing.paths import Path, mask_of, trials
+from pipeline.passes.probing.probe import Probe, Sample, require_modest
 
 _MASKED = -9000.0  # exporters fill with -1e4, the lowest float or -inf; a bias may lift the first a little
 _LEVEL = 2.0**20  # scores this large leave a bias no say in the measured scale

@@ -4,11 +4,11 @@ from typing import Any
 
 import onnx_graphsurgeon as gs
 
-from pipeline.passes.graph import is_output
-from pipeline.passes.match import is_constant, op, var
-from pipeline.passes.probe import Probe
-from pipeline.passes.rewrite import Declined, require, rule
-from pipeline.passes.weights import Ledger
+from pipeline.passes.ir.graph import is_output
+from pipeline.passes.ir.match import is_constant, op, var
+from pipeline.passes.ir.rewrite import Declined, require, rule
+from pipeline.passes.ir.weights import Ledger
+from pipeline.passes.probing.probe import Probe
 from pipeline.plugins import ops
 
 

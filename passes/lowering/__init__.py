@@ -6,17 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from pipeline.passes.graph import tidy
+from pipeline.passes.ir.graph import tidy
+from pipeline.passes.ir.model import Model
+from pipeline.passes.ir.prepare import lift_constants
+from pipeline.passes.ir.rewrite import rewrite
 from pipeline.passes.lowering import deferral, lookahead, merging, packing, precision, pruning, quantisation
-from pipeline.passes.lowering.folder import Folder
-from pipeline.passes.model import Model
-from pipeline.passes.prepare import lift_constants, widen
-from pipeline.passes.rewrite import rewrite
+from pipeline.passes.lowering.folded_weights import FoldedWeights
 from pipeline.plugins import ops
-from pipeline.plugins.compiler import compile_all, job_of
-from pipeline.plugins.encoding import FIELDS, encode
-from pipeline.plugins.launches import plan_of, tiles
-from pipeline.plugins.target import Target
 
 
 @dataclass(frozen=True)
@@ -50,7 +46,7 @@ def restructure(fused: Model, config: PluginConfig = _EVERYTHING) -> Lowered:
     notes = [f"{name} runs as standard nodes: {why}" for name, why in beyond.items()]
     graph = model.graph
     lift_constants(graph)
-    fold = Folder()
+    fold = FoldedWeights()
     always = [merging.RULES, deferral.WRITERS]
     for rules in always if config.keeps_clamps else [pruning.RULES, *always, deferral.READERS]:
         rewrite(graph, rules, fold=fold)
@@ -85,31 +81,3 @@ def lower_to_standard(fused: Model, dtype: np.dtype) -> Lowered:
     model = fused.copy()
     precision.narrow(model.graph, dtype)
     return Lowered(model.expanded(), ["the engine has no plugins: it runs their reference bodies, padding included"])
-
-
-def attach_kernels(
-    graph: gs.Graph,
-    target: Target,
-    batch: int,
-    sequence: int,
-    progress: Callable[[int, int], None] = lambda *_: None,
-    choose: tiles.Choose = tiles.fastest,
-) -> None:
-    """Compiles each plugin node's kernels for shapes up to these sizes, and stores them in its attributes."""
-    plans = [(node, plan_of(node, target, batch, sequence, choose)) for node in graph.nodes if ops.is_plugin(node)]
-    binaries = compile_all((job_of(launch, target) for _, plan in plans for launch in plan.launches), progress)
-    for node, plan in plans:
-        node.attrs |= {name: gs.Constant(name, values) for name, values in encode(plan, binaries, target).items()}
-        node.attrs |= {"plugin_version": ops.PLUGIN_VERSION, "plugin_namespace": ops.DOMAIN}
-        if ops.is_plugin(node, ops.FCSkip) or ops.eight_bits_of(node, "y") is not None:  # see launches/parts.py
-            node.outputs[0].shape = [None] * len(plan.output.shape)
-
-
-def as_reference(lowered: Model) -> Model:
-    """What a lowered graph is meant to compute, in a form that onnxruntime runs: FP32, on the rounded weights."""
-    model = lowered.copy()
-    for node in filter(ops.is_plugin, model.graph.nodes):
-        node.attrs = {name: value for name, value in node.attrs.items() if name not in FIELDS and "plugin_" not in name}
-    quantisation.decode_weights(model.graph)
-    widen(model.graph)
-    return model

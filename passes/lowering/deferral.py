@@ -8,11 +8,11 @@ z's mean stays small, and one pass over it gives an accurate deviation.
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from pipeline.passes.graph import made_by
-from pipeline.passes.lowering.folder import Folder
+from pipeline.passes.ir.graph import made_by
+from pipeline.passes.ir.match import any_of, op
+from pipeline.passes.ir.rewrite import feeding, require, rule
+from pipeline.passes.lowering.folded_weights import FoldedWeights
 from pipeline.passes.lowering.merging import absorbable
-from pipeline.passes.match import any_of, op
-from pipeline.passes.rewrite import feeding, require, rule
 from pipeline.plugins import ops
 
 
@@ -39,7 +39,7 @@ def _is_normalised(tensor: gs.Tensor) -> bool:
 
 
 @rule(op.SkipLayerNorm(op.FC().named("fc")).named("node"))
-def defer(fc: gs.Node, node: gs.Node, y: gs.Variable, graph: gs.Graph, fold: Folder) -> gs.Node:
+def defer(fc: gs.Node, node: gs.Node, y: gs.Variable, graph: gs.Graph, fold: FoldedWeights) -> gs.Node:
     require(absorbable(fc, graph), "the FC stands for itself")
     require(y.shape[-1] % 8 == 0, "the statistics after its rows would not be aligned")
     linear, norm = ops.operands(fc), ops.arguments(node)
@@ -61,7 +61,7 @@ def defer(fc: gs.Node, node: gs.Node, y: gs.Variable, graph: gs.Graph, fold: Fol
 
 
 @rule(any_of([ops.FC.name, ops.FCQKVToContext.name], op.FinishNorm().named("earlier")).named("node"))
-def read_deferred(earlier: gs.Node, node: gs.Node, fold: Folder) -> gs.Node:
+def read_deferred(earlier: gs.Node, node: gs.Node, fold: FoldedWeights) -> gs.Node:
     given, norm = ops.arguments(node), ops.arguments(earlier)
     given["bias"] = fold(shifted, given["bias"], given["kernel"], norm["beta"])
     given |= {"x": norm["x"], "kernel": fold(scaled, given["kernel"], norm["gamma"]), "epsilon": norm["epsilon"]}

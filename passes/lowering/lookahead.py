@@ -7,7 +7,7 @@ too, that plugin has already waited for them, and for the layout. That plugin al
 
 import onnx_graphsurgeon as gs
 
-from pipeline.passes.graph import change
+from pipeline.passes.ir.graph import change
 from pipeline.plugins import ops
 
 

@@ -3,10 +3,10 @@
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from pipeline.passes.graph import is_used_once
-from pipeline.passes.lowering.folder import Folder
-from pipeline.passes.match import op
-from pipeline.passes.rewrite import feeding, require, rule
+from pipeline.passes.ir.graph import is_used_once
+from pipeline.passes.ir.match import op
+from pipeline.passes.ir.rewrite import feeding, require, rule
+from pipeline.passes.lowering.folded_weights import FoldedWeights
 from pipeline.plugins import ops
 from pipeline.plugins.plan import next_power_of_two
 
@@ -23,7 +23,7 @@ def fc_attention(fc: gs.Node, node: gs.Node, graph: gs.Graph) -> gs.Node:
 
 
 @rule(op.FC(op.FCQKVToContext().named("attention")).named("fc"))
-def pad_heads(attention: gs.Node, fc: gs.Node, graph: gs.Graph, fold: Folder) -> gs.Node:
+def pad_heads(attention: gs.Node, fc: gs.Node, graph: gs.Graph, fold: FoldedWeights) -> gs.Node:
     """Zeros fill each head up to a power of two, in the projections before and after it."""
     context, before, after = attention.outputs[0], ops.arguments(attention), ops.arguments(fc)
     heads = before["num_heads"]

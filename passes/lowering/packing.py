@@ -2,9 +2,9 @@
 
 import onnx_graphsurgeon as gs
 
-from pipeline.passes.graph import READS_ONLY_SHAPE, change, is_output, redirect, reroute_output, tidy, twin
-from pipeline.passes.match import is_constant
-from pipeline.passes.rewrite import Declined, feeding, require
+from pipeline.passes.ir.graph import READS_ONLY_SHAPE, change, is_output, redirect, reroute_output, tidy, twin
+from pipeline.passes.ir.match import is_constant
+from pipeline.passes.ir.rewrite import Declined, feeding, require
 from pipeline.plugins import ops
 from pipeline.plugins.dtypes import INT32, PRECISIONS, TENSOR_TYPES, dtype_of
 

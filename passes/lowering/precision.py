@@ -4,9 +4,9 @@ import ml_dtypes
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from pipeline.passes.graph import cast, is_output, made_by, original_name, redirect, reroute_output, tidy, twin
-from pipeline.passes.match import is_constant, op, var
-from pipeline.passes.rewrite import require, rule
+from pipeline.passes.ir.graph import cast, is_output, made_by, original_name, redirect, reroute_output, tidy, twin
+from pipeline.passes.ir.match import is_constant, op, var
+from pipeline.passes.ir.rewrite import require, rule
 from pipeline.plugins import ops
 from pipeline.plugins.dtypes import FLOAT32, INT32, PRECISIONS, TENSOR_TYPES, dtype_of, type_code
 from pipeline.plugins.errors import BertfuseError

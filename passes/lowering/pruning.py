@@ -2,9 +2,9 @@
 
 import onnx_graphsurgeon as gs
 
-from pipeline.passes.graph import is_output, made_by, readers
-from pipeline.passes.match import op
-from pipeline.passes.rewrite import feeding, require, rule
+from pipeline.passes.ir.graph import is_output, made_by, readers
+from pipeline.passes.ir.match import op
+from pipeline.passes.ir.rewrite import feeding, require, rule
 from pipeline.plugins import ops
 
 

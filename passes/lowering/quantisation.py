@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from pipeline.passes.graph import change, is_read_only_by, is_used_once, made_by
-from pipeline.passes.lowering.folder import Folder
+from pipeline.passes.ir.graph import change, is_read_only_by, is_used_once, made_by
+from pipeline.passes.lowering.folded_weights import FoldedWeights
 from pipeline.plugins import ops
 from pipeline.plugins.dtypes import FLOAT8, FLOAT32, INT8, INT32, PRECISIONS, dtype_of
 
@@ -86,7 +86,7 @@ def fp8(kernel: np.ndarray) -> np.ndarray:
     return _rounded(kernel, _steps(kernel, FLOAT8), FLOAT8).view(INT32)
 
 
-def _to_fp8(node: gs.Node, scale: gs.Constant, fold: Folder) -> None:
+def _to_fp8(node: gs.Node, scale: gs.Constant, fold: FoldedWeights) -> None:
     kernel = ops.operands(node)["kernel"]
     steps = gs.Constant(f"{node.name}_kernel_scale", _steps(kernel.values, FLOAT8) / scale.values)
     change(node, kernel=fold(fp8, kernel), x_scale=scale, kernel_scale=steps)
@@ -104,7 +104,7 @@ def _to_int8(node: gs.Node, grid: gs.Constant) -> None:
 
 
 def quantise(graph: gs.Graph, chosen: Quantisation) -> None:
-    fold, nodes = Folder(), [node for node in candidates(graph) if node.name in chosen.ranges]
+    fold, nodes = FoldedWeights(), [node for node in candidates(graph) if node.name in chosen.ranges]
     for node in nodes:
         maker, extent = node.inputs[0].inputs[0], chosen.ranges[node.name]
         if chosen.dtype == FLOAT8:

@@ -2,17 +2,15 @@
 
 from pathlib import Path
 
+from pipeline.artifact.manifest import COPIER, DIRECT, LOWERED, RTX, TENSORRT, Manifest
 from pipeline.backends import direct, tensorrt
-from pipeline.manifest import COPIER, LOWERED, Manifest
-from pipeline.passes.reading import read_model
-from pipeline.plugins import host, library
+from pipeline.passes.io.reading import read_model
 from pipeline.plugins.errors import BertfuseError
+from pipeline.plugins.native import host, library
 from pipeline.runtime import cuda
 from pipeline.runtime.copier import Copier
 from pipeline.runtime.executor import Executor, Stage
 from pipeline.runtime.staging import Rounding
-
-DIRECT, TENSORRT, RTX = "direct", "tensorrt", "tensorrt-rtx"
 
 
 def choose(wanted: str) -> tuple[str, str | None]:

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
 
-from pipeline.passes import cpu
-from pipeline.passes.graph import tidy
-from pipeline.passes.match import is_constant
-from pipeline.passes.model import Model
-from pipeline.plugins import host, ops
+from pipeline.passes.io import cpu
+from pipeline.passes.ir.graph import tidy
+from pipeline.passes.ir.match import is_constant
+from pipeline.passes.ir.model import Model
+from pipeline.plugins import ops
+from pipeline.plugins.native import host
 from pipeline.runtime import cuda
 from pipeline.runtime.blueprint import Blueprint
 from pipeline.runtime.chain import Chain

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from pipeline import console
+from pipeline.artifact.manifest import LOWERED, PLAN, Manifest
+from pipeline.artifact.signature import Signature
 from pipeline.backends.tensorrt_program import TensorRTProgram
-from pipeline.manifest import LOWERED, PLAN, Manifest
-from pipeline.plugins import library, ops
+from pipeline.plugins import ops
 from pipeline.plugins.errors import BertfuseError
+from pipeline.plugins.native import library
 from pipeline.runtime import cuda
 from pipeline.settings import Settings
-from pipeline.signature import Signature
 
 _MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
 _OLDEST = (10, 7)

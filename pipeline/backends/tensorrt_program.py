@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.manifest import Manifest
+from pipeline.artifact.manifest import Manifest
 from pipeline.plugins.dtypes import BFLOAT16
 from pipeline.runtime import cuda
 from pipeline.runtime.graphs import Graph, GraphCache

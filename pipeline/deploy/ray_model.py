@@ -8,7 +8,8 @@ from typing import Any
 
 import pyarrow
 
-from pipeline import manifest
+from pipeline.artifact import manifest
+from pipeline.artifact.loading import Artifact
 from pipeline.console import say
 from pipeline.plugins.errors import BertfuseError, first_line
 from pipeline.text.chunks import Chunk, chunks_of
@@ -16,7 +17,6 @@ from pipeline.text.examples import Example
 from pipeline.text.model import Answered, TextModel
 from pipeline.text.runner import longest_text
 from pipeline.text.tasks import task_of
-from pipeline.validation.target import Target
 
 _GPU_BLOCK, _CPU_BLOCK = 16384, 512  # texts in a worker's turn: on a GPU, several chunks, so that tokenising overlaps
 _MOST_ATTEMPTS = 4  # at one block
@@ -73,7 +73,7 @@ class _Worker:
 class RayModel:
     """One worker for each GPU of the cluster or, with none to use, for each node."""
 
-    def __init__(self, ray: Any, target: Target, workers: int | None) -> None:
+    def __init__(self, ray: Any, target: Artifact, workers: int | None) -> None:
         self._ray, self._path = ray, target.path.resolve()
         self.task, self.longest = task_of(target.model), longest_text(target)
         self._gpus = int(ray.cluster_resources().get("GPU", 0)) if target.manifest else 0

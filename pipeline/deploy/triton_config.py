@@ -7,12 +7,12 @@ from typing import Any
 import onnx_graphsurgeon as gs
 from google.protobuf.text_encoding import CEscape
 
-from pipeline import backends
+from pipeline.artifact.loading import Artifact
+from pipeline.artifact.manifest import TENSORRT
+from pipeline.artifact.signature import Signature
 from pipeline.plugins.dtypes import dtype_of
 from pipeline.plugins.errors import BertfuseError
 from pipeline.settings import DEFAULT_BATCH
-from pipeline.signature import Signature
-from pipeline.validation.target import Target
 
 _QUEUE_MICROSECONDS = 100
 _TYPES = {"bool": "BOOL", "float16": "FP16", "float32": "FP32", "float64": "FP64"}
@@ -47,8 +47,8 @@ def _tensor(name: str, dtype: str, shape: Sequence[Any] | None, batched: bool) -
     return described if dims else described | {"reshape": {"shape": []}}
 
 
-def is_plan(target: Target) -> bool:
-    return target.manifest is not None and target.manifest.backend == backends.TENSORRT
+def is_plan(target: Artifact) -> bool:
+    return target.manifest is not None and target.manifest.backend == TENSORRT
 
 
 def _has_batch_axis(signature: Signature, outputs: Sequence[gs.Tensor]) -> bool:
@@ -56,7 +56,7 @@ def _has_batch_axis(signature: Signature, outputs: Sequence[gs.Tensor]) -> bool:
     return all(shape and not (isinstance(shape[0], int) and shape[0] > 0) for shape in shapes)
 
 
-def config_of(target: Target, by_token: Sequence[str] | None) -> str:
+def config_of(target: Artifact, by_token: Sequence[str] | None) -> str:
     """With `by_token`, the outputs to cut back, requests of different lengths are padded into one batch.
 
     It names no model, so that the folder can be renamed.

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as server
 
+from pipeline.artifact.loading import Artifact
 from pipeline.deploy.triton_repository import ENGINE, FUSED
 from pipeline.plugins.dtypes import Arrays
 from pipeline.plugins.errors import BertfuseError
 from pipeline.text.runner import longest_text, runner_of
-from pipeline.validation.target import Target
 
 
 def _failure(error: BertfuseError) -> Any:
@@ -56,7 +56,7 @@ def _run_merged(run: Callable[[Arrays], Arrays], requests: Sequence[Arrays], by_
 class TritonPythonModel:
     def initialize(self, arguments: Mapping[str, str]) -> None:
         version = Path(arguments["model_repository"]) / arguments["model_version"]
-        target = Target.at(version / ENGINE if (version / ENGINE).is_dir() else version / FUSED)
+        target = Artifact.at(version / ENGINE if (version / ENGINE).is_dir() else version / FUSED)
         self._signature, self._profiles = target.signature, target.manifest.profiles if target.manifest else []
         parameter = json.loads(arguments["model_config"]).get("parameters", {}).get("outputs_by_token")
         self._by_token = (

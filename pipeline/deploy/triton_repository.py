@@ -8,17 +8,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pipeline import files, manifest, tokenizer
+from pipeline import files
+from pipeline.artifact import manifest, tokenizer
+from pipeline.artifact.loading import SOURCE, Artifact
+from pipeline.artifact.saving import save_model
+from pipeline.artifact.signature import Signature
 from pipeline.console import say
 from pipeline.deploy.triton_config import config_of, is_plan
-from pipeline.fuse import SOURCE, fused_from
 from pipeline.passes import lowering
-from pipeline.plugins import library
 from pipeline.plugins.dtypes import FLOAT32
 from pipeline.plugins.errors import BertfuseError, require_format
+from pipeline.plugins.native import library
 from pipeline.settings import Settings
-from pipeline.signature import Signature
-from pipeline.validation.target import Target
+from pipeline.stages.fuse import fused_from
 
 FORMAT = 1
 RECORD = "bertfuse.json"  # the checksum of each file that we wrote
@@ -26,15 +28,15 @@ ENGINE, FUSED = "engine", "fused.onnx"  # what a Python-backend model serves, in
 _ENTRY = "from pipeline.deploy.triton_model import TritonPythonModel  # noqa: F401\n"
 
 
-def _target_at(path: Path) -> Target:
+def _target_at(path: Path) -> Artifact:
     if path.is_dir():
-        return Target.at(path)
+        return Artifact.at(path)
     model, _ = fused_from(path, Settings())
     model.metadata.pop(SOURCE, None)
-    return Target(path, model, None, Signature.of(model.graph), None)
+    return Artifact(path, model, None, Signature.of(model.graph), None)
 
 
-def _outputs_by_token(target: Target) -> Sequence[str] | None:
+def _outputs_by_token(target: Artifact) -> Sequence[str] | None:
     """None if a request may not be padded: by the backend's rules, or because its answer could change."""
     signature = target.signature if target.manifest else Signature.of(lowering.lower(target.model, FLOAT32).model.graph)
     merges = signature.takes_padding and not signature.fixed(0) and not is_plan(target)
@@ -64,7 +66,7 @@ def _copy(source: Path, destination: Path) -> None:
     shutil.copyfile(source, destination)
 
 
-def _write_model(target: Target, folder: Path) -> None:
+def _write_model(target: Artifact, folder: Path) -> None:
     (version := folder / "1").mkdir()
     if is_plan(target):
         _copy(target.path / manifest.PLAN, version / "model.plan")
@@ -76,12 +78,12 @@ def _write_model(target: Target, folder: Path) -> None:
                 _copy(target.path / name, version / ENGINE / name)
             replace(target.manifest, reference=None, extras=[]).save(version / ENGINE)
         else:
-            files.save_model(target.model, version / FUSED)
+            save_model(target.model, version / FUSED)
     # Beside the versions, the server would take a folder for one.
     tokenizer.move_to_folder(target.tokenizer_files(), version / manifest.TOKENIZER)
 
 
-def _server_command(target: Target, folder: Path) -> str:
+def _server_command(target: Artifact, folder: Path) -> str:
     words = ["tritonserver", f"--model-repository={folder.parent.resolve()}"]
     if target.manifest and is_plan(target):
         plugins = f"plugins={folder.resolve() / library.NAME}"

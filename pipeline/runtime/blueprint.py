@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from pipeline.plugins import host
+from pipeline.plugins.codegen.encoding import FIELDS
 from pipeline.plugins.dtypes import SPELLINGS, dtype_of
-from pipeline.plugins.encoding import FIELDS
 from pipeline.plugins.errors import BertfuseError
+from pipeline.plugins.native import host
 from pipeline.plugins.plan import Code, Expr
 from pipeline.runtime import cuda
 from pipeline.runtime.program import Shapes

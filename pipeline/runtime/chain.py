@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from pipeline.plugins import host
 from pipeline.plugins.dtypes import dtype_of
+from pipeline.plugins.native import host
 from pipeline.runtime import cuda
 from pipeline.runtime.blueprint import Blueprint
 from pipeline.runtime.graphs import Graph, GraphCache

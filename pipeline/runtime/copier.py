@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver
 
-from pipeline.plugins.compiler import compile_all, job_of
+from pipeline.plugins.architecture import Architecture
+from pipeline.plugins.codegen.compiler import compile_all, job_of
 from pipeline.plugins.plan import Buffer, Expr, Launch, Place
-from pipeline.plugins.target import Target
 from pipeline.runtime.cuda import Device, checked
 
 # The target's address and the source's, the bytes in a row of each, and the number of rows.
@@ -23,11 +23,11 @@ _SHARED_BYTES = 2048
 _MOST_PARAMETERS = 32  # Triton appends pointers to scratch memory, which stay null
 
 
-def compiled(target: Target) -> bytes:
+def compiled(target: Architecture) -> bytes:
     address, size = Buffer(Place.INPUT, 0, np.dtype(np.int8), ()), Expr.of(0)
     kinds = {"target": address, "source": address, "target_width": size, "source_width": size, "rows": size}
     arguments = {f"{name}_{index}": kind for index in range(_AT_ONCE) for name, kind in kinds.items()}
-    job = job_of(Launch(f"copying.{_ENTRY}", size, {**arguments, "BLOCK": _BLOCK}, _WARPS), target)
+    job = job_of(Launch(f"common.copying.{_ENTRY}", size, {**arguments, "BLOCK": _BLOCK}, _WARPS), target)
     binary = compile_all([job])[job]
     assert binary.parameter_count <= _MOST_PARAMETERS and binary.shared_bytes <= _SHARED_BYTES
     return binary.cubin

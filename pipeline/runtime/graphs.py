@@ -2,7 +2,6 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
 
 from cuda.bindings import driver
 
@@ -12,8 +11,6 @@ CAPACITY = 256
 # A capture costs as much as several plain runs, so a shape must come back before it gets one.
 _SIGHTINGS_WITH_ROOM, _SIGHTINGS_TO_EVICT = 8, 128
 _MAX_COUNTED = 16384
-
-Captured = TypeVar("Captured")
 
 
 class Graph:
@@ -41,7 +38,7 @@ class Graph:
         return seconds(self._device, lambda: self.launch(stream), stream)
 
 
-class GraphCache(Generic[Captured]):
+class GraphCache[Captured]:
     """Keeps the captures of the most recently used shapes."""
 
     def __init__(self) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 
@@ -13,10 +13,8 @@ Shapes = tuple[Shape, ...]
 
 CACHED_SHAPES = 4096
 
-Known = TypeVar("Known")
 
-
-class ByShapes(dict[Shapes, Known]):
+class ByShapes[Known](dict[Shapes, Known]):
     """A cache that starts afresh when it is full. A method's lru_cache would keep its owner's GPU memory alive."""
 
     def __setitem__(self, shapes: Shapes, value: Known) -> None:

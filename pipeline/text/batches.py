@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from pipeline.artifact.signature import IDS, MASK, POSITIONS, TYPES, Signature
 from pipeline.plugins.dtypes import Arrays
 from pipeline.plugins.errors import BertfuseError
-from pipeline.signature import IDS, MASK, POSITIONS, TYPES, Signature
 
 if TYPE_CHECKING:
     from tokenizers import Encoding, Tokenizer

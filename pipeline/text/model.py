@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from pipeline.artifact.loading import Artifact
 from pipeline.plugins.errors import BertfuseError
 from pipeline.settings import MULTI_LABEL
 from pipeline.text import squad, tasks
@@ -22,7 +23,6 @@ from pipeline.text.chunks import Chunk, chunks_of
 from pipeline.text.examples import Example, from_values
 from pipeline.text.runner import longest_text, runner_of
 from pipeline.text.tasks import Answer, Task
-from pipeline.validation.target import Target
 
 if TYPE_CHECKING:
     from tokenizers import Encoding
@@ -46,7 +46,7 @@ class TextModel:
     """An engine folder or an ONNX file with its tokenizer."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        target = Target.at(Path(path))
+        target = Artifact.at(Path(path))
         self.task, self.longest = tasks.task_of(target.model), longest_text(target)
         self._labels = tasks.labels_of(target.model) if self.task in (Task.LABEL, Task.ENTITIES) else []
         self._multi_label = MULTI_LABEL in target.model.metadata

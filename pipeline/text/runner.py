@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from pipeline import tokenizer
-from pipeline.passes import cpu
-from pipeline.passes.lowering import as_reference
-from pipeline.passes.model import Model
+from pipeline.artifact import tokenizer
+from pipeline.artifact.loading import Artifact
+from pipeline.passes.io import cpu
+from pipeline.passes.ir.model import Model
+from pipeline.passes.lowering.reference import as_reference
 from pipeline.plugins.dtypes import Arrays
 from pipeline.session import Session
 from pipeline.settings import DEFAULT_SEQUENCE
-from pipeline.validation.target import Target
 
 _CPU_BATCH = 16
 
@@ -24,7 +24,7 @@ class Runner:
     profiles: Sequence[Sequence[int]]
 
 
-def longest_text(target: Target) -> int:
+def longest_text(target: Artifact) -> int:
     """In tokens: the least of the engine's limit, the model's and its tokenizer's."""
     built = [max(longest for _, longest in target.manifest.profiles)] if target.manifest else []
     limits = [*built, target.signature.fixed(1), target.signature.longest, tokenizer.limit(target.tokenizer_files())]
@@ -36,7 +36,7 @@ def on_cpu(name: str, model: Model, longest: int, optimise: bool = False) -> Run
 
 
 @contextmanager
-def runner_of(target: Target, longest: int, device: int = 0) -> Iterator[Runner]:
+def runner_of(target: Artifact, longest: int, device: int = 0) -> Iterator[Runner]:
     if target.manifest is None:
         yield on_cpu("onnxruntime on the CPU", as_reference(target.model), longest, optimise=True)
     elif obstacle := target.why_not_runnable():

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.special import expit, softmax
 
-from pipeline.passes.model import Model
+from pipeline.passes.ir.model import Model
 from pipeline.plugins.errors import BertfuseError
 from pipeline.settings import LABELS
 

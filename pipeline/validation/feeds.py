@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pipeline.signature import IDS, MASK, POSITIONS, TYPES, Input, Signature
+from pipeline.artifact.signature import IDS, MASK, POSITIONS, TYPES, Input, Signature
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from polygraphy.logger import G_LOGGER
 
-from pipeline.passes.graph import is_output, made_by, original_name
-from pipeline.passes.model import Model
+from pipeline.passes.ir.graph import is_output, made_by, original_name
+from pipeline.passes.ir.model import Model
 from pipeline.plugins import ops
 from pipeline.plugins.dtypes import Arrays
 from pipeline.plugins.launches.tokens import LAYOUT_HEADER

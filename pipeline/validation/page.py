@@ -4,23 +4,20 @@ import base64
 import io
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import jinja2
 import numpy as np
 from matplotlib.figure import Figure
 
-from pipeline import bench, bench_report, files, inspection
+from pipeline import files
+from pipeline.artifact import inspection
+from pipeline.artifact.loading import Artifact
 from pipeline.console import printable
 from pipeline.validation.judge import Verdict
-from pipeline.validation.target import Target
-
-if TYPE_CHECKING:
-    from pipeline.validate import Report
+from pipeline.validation.report import Report
 
 _SHOWN_SHARES = 1e-4, 1e4  # no error and infinite error sit at the plot's edges
 _MOST_NAMES = 50
-_SECONDS_A_SHAPE = 0.2
 
 
 def _plot(layers: Sequence[Verdict]) -> str:
@@ -38,7 +35,7 @@ def _plot(layers: Sequence[Verdict]) -> str:
     return base64.b64encode(image.getvalue()).decode()
 
 
-def write_page(path: Path, target: Target, report: "Report", timed: bool) -> None:
+def write_page(path: Path, target: Artifact, report: Report, timings: str | None) -> None:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     page = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8")).render(
         name=target.path.resolve().name,
@@ -46,7 +43,7 @@ def write_page(path: Path, target: Target, report: "Report", timed: bool) -> Non
         report=report,
         model=inspection.describe(target.model),
         plot=_plot(report.layers) if report.layers else None,
-        timings=bench_report.as_text(bench.bench(target.path, [], [], _SECONDS_A_SHAPE)) if timed else None,
+        timings=timings,
     )
     with files.whole_file(path) as file:
         file.write(page.encode(errors="replace"))

@@ -11,16 +11,17 @@ from pathlib import Path
 
 import numpy as np
 
+from pipeline.artifact.loading import Artifact
 from pipeline.console import printable
 from pipeline.settings import ENGINE
 from pipeline.validation.judge import Comparison
-from pipeline.validation.target import Target
+from pipeline.validation.suite import comparison_of, feeds_of
 
 
 @functools.cache
 def _comparison() -> Comparison:
-    target = Target.at(Path(os.environ.get("BERTFUSE_TARGET", ENGINE)))
-    return target.comparison(target.feeds(on_gpu=False))
+    target = Artifact.at(Path(os.environ.get("BERTFUSE_TARGET", ENGINE)))
+    return comparison_of(target, feeds_of(target, on_gpu=False))
 
 
 def load_data() -> Iterator[dict[str, np.ndarray]]:

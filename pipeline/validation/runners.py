@@ -12,12 +12,12 @@ from polygraphy.common import TensorMetadata
 from polygraphy.comparator import Comparator
 from polygraphy.logger import G_LOGGER
 
-from pipeline.passes import cpu
-from pipeline.passes.model import Model
-from pipeline.passes.prepare import has_narrow_weights, widen
+from pipeline.artifact.signature import Signature
+from pipeline.passes.io import cpu
+from pipeline.passes.ir.model import Model
+from pipeline.passes.ir.prepare import has_narrow_weights, widen
 from pipeline.plugins.dtypes import Arrays
 from pipeline.plugins.errors import BertfuseError
-from pipeline.signature import Signature
 from pipeline.validation.feeds import DISTINCT_ROWS
 from pipeline.validation.judge import Comparison
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 import onnx_graphsurgeon as gs
 
 from pipeline.plugins import ops
+from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.dtypes import dtype_of
 from pipeline.plugins.launches import attention, gemm, tiles, tokens
 from pipeline.plugins.launches.call import Call
 from pipeline.plugins.launches.parts import parts_of
 from pipeline.plugins.plan import Buffer, Code, Expr, Launch, Place, Plan, Size
-from pipeline.plugins.target import Target
 
 _PLANNERS: dict[str, Callable[[Call], list[Launch]]] = {
     ops.EmbLayerNorm.name: tokens.embedding,
@@ -63,7 +63,7 @@ def _announced(node: gs.Node) -> bool:
 
 
 def plan_of(
-    node: gs.Node, target: Target, max_batch: int, max_sequence: int, choose: tiles.Choose = tiles.fastest
+    node: gs.Node, target: Architecture, max_batch: int, max_sequence: int, choose: tiles.Choose = tiles.fastest
 ) -> Plan:
     shapes, output_shape = _shapes(node, max_sequence)
     tensors = {**ops.operands(node), "y": node.outputs[0]}

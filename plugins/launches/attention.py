@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.dtypes import FLOAT16
 from pipeline.plugins.launches import gemm
 from pipeline.plugins.launches.call import Call, only
@@ -10,7 +11,6 @@ from pipeline.plugins.launches.tiles import ROW_BYTES, SLOTS, Tile
 from pipeline.plugins.launches.tokens import FEWEST_GROUPED_ROWS, GROUP_TOKENS, may_group
 from pipeline.plugins.ops import MAX_SEQUENCE
 from pipeline.plugins.plan import PROCESSORS, Buffer, Expr, Launch, Tiles, next_power_of_two, scratch
-from pipeline.plugins.target import Target
 
 _QUERIES = 64
 _MERGED_COLUMNS, _FEWEST_MERGED_TILES = 192, 90
@@ -49,10 +49,10 @@ def _hopper(call: Call, follows_own_kernel: bool, keys: int, slots: int) -> Laun
     }
     grid = batch * sequence.ceil_div(_QUERIES) * heads
     room = (slots + 1) * keys * size * 2
-    return Launch("hopper_attention.attend", grid, arguments, head=room, tail=8 * (slots + 1))
+    return Launch("sm90.attention.attend", grid, arguments, head=room, tail=8 * (slots + 1))
 
 
-def _evenly(launch: Launch, sharing: int, target: Target) -> Launch:
+def _evenly(launch: Launch, sharing: int, target: Architecture) -> Launch:
     """Takes so much shared memory that no more blocks than this fit on a multiprocessor.
 
     Otherwise the first multiprocessors that the kernel before leaves would get all the blocks.
@@ -77,7 +77,7 @@ def _portable(call: Call, size: int) -> Launch:
         "KEYS": keys,
         "BLOCK": max(next_power_of_two(size), 16),
     }
-    return Launch("attention.attend", batch * sequence.ceil_div(keys) * heads, arguments, 4, 2)
+    return Launch("portable.attention.attend", batch * sequence.ceil_div(keys) * heads, arguments, 4, 2)
 
 
 def _suits_hopper(call: Call) -> bool:
@@ -127,7 +127,7 @@ def _in_one_kernel(call: Call, slots: int) -> Launch:
         "sequence": sequence,
     }
     blocks = batch.ceil_div(tile.above) * (tile.above * 3 * call.y.width // tile.n)
-    return ring_launch("hopper_qkv_attention.attend", call, tile, blocks, arguments, config)
+    return ring_launch("sm90.qkv_attention.attend", call, tile, blocks, arguments, config)
 
 
 def fc_attention(call: Call) -> list[Launch]:

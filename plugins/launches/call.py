@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.launches.tiles import Choose
 from pipeline.plugins.plan import Buffer, Expr, Launch
-from pipeline.plugins.target import Target
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Call:
     y: Buffer
     copy: Buffer | None  # of y, in 8 bits
     attributes: Mapping[str, Any]
-    target: Target
+    target: Architecture
     max_rows: int  # in any profile: variants for larger shapes are left out
     max_sequence: int
     statistics: Mapping[str, Buffer]  # of the operands, or of `y`, that are a deferred LayerNorm's sum

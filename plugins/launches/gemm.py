@@ -62,7 +62,7 @@ def _portable(call: Call, problem: Problem, tile: Tile, slots: int, y: Buffer) -
     }
     tiles = x.rows.ceil_div(tile.m) * (Expr.of(problem.n).ceil_div(tile.n) * tile.parts)
     grid = tiles.min(PROCESSORS) if tma_store else tiles
-    return Launch("gemm.gemm", grid, arguments, 8 if tile.m == 128 else 4, tile.stages)
+    return Launch("portable.gemm.gemm", grid, arguments, 8 if tile.m == 128 else 4, tile.stages)
 
 
 def _launch(call: Call, tile: Tile, slots: int, y: Buffer) -> Launch:

@@ -17,7 +17,7 @@ def ring_launch(
     kernel: str, call: Call, tile: Tile, blocks: Expr, arguments: dict[str, Any], config: dict[str, Any]
 ) -> Launch:
     """Of a kernel around kernels/hopper_ring.py. `blocks` is how many would have a tile, were there room for all."""
-    x, weights, entry = call.inputs["x"], call.inputs["kernel"], kernel.split(".")[1]
+    x, weights, entry = call.inputs["x"], call.inputs["kernel"], kernel.split(".")[-1]
     n, k, itemsize = weights.shape[0], x.width, x.dtype.itemsize
     assert isinstance(n, int)
     warpgroups = tile.bands * tile.takers + 1
@@ -114,4 +114,4 @@ def launch(call: Call, problem: Problem, tile: Tile, slots: int, y: Buffer) -> L
         "y": Tiles.of_rows(y, *block) if tile.staged(problem) else y,
     }
     blocks = call.y.rows.ceil_div(tile.m * tile.above) * tile.count(problem, 1)
-    return ring_launch("hopper_gemm.gemm", call, tile, blocks, arguments, config)
+    return ring_launch("sm90.gemm.gemm", call, tile, blocks, arguments, config)

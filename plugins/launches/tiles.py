@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from pipeline.plugins.architecture import Architecture
+from pipeline.plugins.codegen.warpgroups import aligned
 from pipeline.plugins.plan import next_power_of_two
-from pipeline.plugins.target import Target
-from pipeline.plugins.warpgroups import aligned
 
 # The slots for a row's partial statistics (kernels/statistics.py). Few rows need narrow tiles, and so more slots.
 MOST_SLOTS = 32
@@ -62,7 +62,7 @@ class Problem:
     activation: str
     adds_skip: bool
     suits_tma_store: bool
-    target: Target
+    target: Architecture
     written: int = 2  # bytes for each element of the result, its 8-bit copy included
     writes_int8: bool = False
 

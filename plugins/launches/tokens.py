@@ -30,10 +30,10 @@ def pack(call: Call) -> list[Launch]:
     def measure(count: int, when: Expr) -> Launch:
         sizes = {"KEEP_FIRST": call.attributes["keep_first"], "SEQUENCES": count, "BLOCK": block}
         arguments, warps = {**common, **call.buffers("mask"), **sizes}, _warps_for(count * block, 8)
-        return Launch("packing.measure", batch.ceil_div(count), arguments, warps, when=when)
+        return Launch("common.packing.measure", batch.ceil_div(count), arguments, warps, when=when)
 
     stacks = [
-        Launch("packing.stack", Expr.of(1), {**common, "RUNS": 4, "GROUPED": wanted}, when=when)
+        Launch("common.packing.stack", Expr.of(1), {**common, "RUNS": 4, "GROUPED": wanted}, when=when)
         for wanted, when in ((True, grouped), (False, ~grouped))
     ]
     together = at_once & (batch > 1)
@@ -59,7 +59,9 @@ def unpack(call: Call) -> list[Launch]:
         "TOKENS": tokens,
         "BLOCK": block,
     }
-    return [Launch("unpacking.unpack", batch * sequence.ceil_div(tokens), arguments, _warps_for(tokens * block, 16))]
+    return [
+        Launch("common.unpacking.unpack", batch * sequence.ceil_div(tokens), arguments, _warps_for(tokens * block, 16))
+    ]
 
 
 def embedding(call: Call) -> list[Launch]:
@@ -93,7 +95,9 @@ def embedding(call: Call) -> list[Launch]:
         "TOKENS": tokens,
         "BLOCK": block,
     }
-    return [Launch("embedding.embed", batch * sequence.ceil_div(tokens), arguments, _warps_for(tokens * block, 16))]
+    return [
+        Launch("common.embedding.embed", batch * sequence.ceil_div(tokens), arguments, _warps_for(tokens * block, 16))
+    ]
 
 
 def _by_rows(call: Call, kernel: str, arguments: dict[str, object]) -> list[Launch]:
@@ -111,14 +115,14 @@ def _by_rows(call: Call, kernel: str, arguments: dict[str, object]) -> list[Laun
 
 def skip_layer_norm(call: Call) -> list[Launch]:
     operands = call.buffers("x", "skip", "gamma", "beta")
-    return _by_rows(call, "norm.skip_layer_norm", {**operands, "y_scale": call.scale_for(call.y)})
+    return _by_rows(call, "common.norm.skip_layer_norm", {**operands, "y_scale": call.scale_for(call.y)})
 
 
 def add_skip(call: Call, product: Buffer, parts: int, slots: int) -> list[Launch]:
     statistics = {"made": call.statistics["y"], "SLOTS": slots}
     operands = {"x": product, "skip": call.inputs["skip"], "gamma": call.inputs.get("skip_gamma")}
     operands |= {"copy": call.copy, "y_scale": call.scale_for(call.copy)}
-    return _by_rows(call, "statistics.add_skip", {**operands, **statistics, "PARTS": parts})
+    return _by_rows(call, "common.statistics.add_skip", {**operands, **statistics, "PARTS": parts})
 
 
 def pool(call: Call) -> list[Launch]:
@@ -133,7 +137,7 @@ def pool(call: Call) -> list[Launch]:
         "BLOCK": block,
     }
     arguments = {**call.buffers("x", "mask", "layout"), "y": call.y, "sequence": sequence, **sizes}
-    return [Launch("pooling.pool", batch * Expr.of(call.y.width).ceil_div(block), arguments)]
+    return [Launch("common.pooling.pool", batch * Expr.of(call.y.width).ceil_div(block), arguments)]
 
 
 def spread_nan(call: Call) -> list[Launch]:
@@ -146,4 +150,6 @@ def spread_nan(call: Call) -> list[Launch]:
 def normalize(call: Call) -> list[Launch]:
     block = next_power_of_two(call.y.width)
     sizes = {"WIDTH": call.y.width, "EPSILON": call.attributes["epsilon"], "BLOCK": block}
-    return [Launch("norm.normalize", call.y.rows, {**call.buffers("x"), "y": call.y, **sizes}, _warps_for(block, 16))]
+    return [
+        Launch("common.norm.normalize", call.y.rows, {**call.buffers("x"), "y": call.y, **sizes}, _warps_for(block, 16))
+    ]

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.plugins import host
 from pipeline.plugins.errors import BertfuseError
+from pipeline.plugins.native import host
 from pipeline.plugins.plan import Buffer, Code, Expr, Place, Tiles
 
 PROCESSORS, STREAM = 132, 0x57

@@ -1,0 +1,117 @@
+"""Local spellings, brought to one form before anything is fused."""
+
+import math
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from pipeline.passes.ir.graph import is_output, readers
+from pipeline.passes.ir.match import Pattern, any_of, const, is_constant, number, op, scalar, var
+from pipeline.passes.ir.rewrite import feeding, require, rule
+from pipeline.passes.ir.weights import Ledger
+from pipeline.passes.probing.paths import MOVES
+from pipeline.passes.probing.probe import Probe
+
+x = var("x")
+
+
+@rule(any_of([*MOVES - {"Split"}, "Cast", "Concat", "Add", "Sub", "Mul", "Div", "Sqrt", "Neg"]).named("node"))
+def fold_constants(node: gs.Node, y: gs.Variable, graph: gs.Graph, probe: Probe, ledger: Ledger) -> gs.Constant:
+    require(all(map(is_constant, node.inputs)) and not is_output(graph, y), "it is not constant")
+    sample = probe.samples[0]
+    require(math.prod(sample.shape(y)) <= sum(tensor.values.size for tensor in node.inputs), "it would grow")
+    if node.op == "Transpose":
+        order = node.attrs.get("perm")
+        return ledger.derive(node.inputs, "transpose", lambda values: values.transpose(order), str(order))
+    return ledger.derive(node.inputs, node.op.lower(), lambda *_: sample.value(y), probe.maker[y.name].form)
+
+
+@rule(any_of(["Cast", "CastLike", "Reshape", "Expand", "Flatten", "Concat"], x))
+def drop_no_op(x: gs.Tensor, y: gs.Variable, probe: Probe) -> gs.Tensor:
+    require(all(sample.kind(x) == sample.kind(y) for sample in probe.samples), "it changes the shape or type")
+    probe.bypass(y, x)
+    return x
+
+
+@rule(op.Cast(op.Cast(x).named("inner")).named("outer"))
+def skip_exact_cast(x: gs.Tensor, inner: gs.Node, outer: gs.Node, probe: Probe) -> gs.Node:
+    before, between = (probe.samples[0].kind(tensor)[0] for tensor in (x, inner.outputs[0]))
+    require(before.kind == between.kind and np.can_cast(before, between), "the first cast may round")
+    return gs.Node("Cast", attrs=dict(outer.attrs), inputs=[x])
+
+
+@rule(op.Sum(var("a"), var("b")).named("node"))
+def sum_as_add(a: gs.Tensor, b: gs.Tensor, node: gs.Node) -> gs.Node:
+    require(len(node.inputs) == 2, "it has more than two terms")
+    return gs.Node("Add", inputs=[a, b])
+
+
+_exponential = op.Exp(x - op.ReduceMax(x).named("largest"))
+
+
+@rule(_exponential / op.ReduceSum(_exponential).named("total"))
+def softmax(x: gs.Tensor, largest: gs.Node, total: gs.Node, probe: Probe) -> gs.Node:
+    _require_last_axis(x, [largest, total], probe)
+    return gs.Node("Softmax", attrs={"axis": -1}, inputs=[x])
+
+
+def _require_last_axis(x: gs.Tensor, reductions: list[gs.Node], probe: Probe) -> None:
+    for sample in probe.samples:
+        reduced = {sample.shape(node.outputs[0]) for node in reductions}
+        require(reduced == {(*sample.shape(x)[:-1], 1)}, "it does not work along just the last axis")
+
+
+def _square(of: Pattern) -> Pattern:
+    return op.Pow(of, number(2)) | of * of
+
+
+_centred = x - op.ReduceMean(x).named("mean")
+_deviation = op.Sqrt(op.ReduceMean(_square(_centred)).named("variance") + scalar("epsilon"))
+_inverse = op.Reciprocal(_deviation) | number(1) / _deviation
+_gain = _inverse * const("gamma")
+
+
+@rule(
+    (_centred / _deviation | _centred * _inverse) * const("gamma") + const("beta")
+    | x * _gain + (const("beta") - op.ReduceMean(x).named("mean") * _gain)  # TensorFlow's
+)
+def layer_norm(
+    x: gs.Tensor,
+    mean: gs.Node,
+    variance: gs.Node,
+    epsilon: gs.Constant,
+    gamma: gs.Constant,
+    beta: gs.Constant,
+    probe: Probe,
+    ledger: Ledger,
+) -> gs.Node:
+    _require_last_axis(x, [mean, variance], probe)
+    shape = probe.samples[0].shape(x)
+    inputs = [x, ledger.vector(gamma, shape, "scale"), ledger.vector(beta, shape, "shift")]
+    return gs.Node("LayerNormalization", attrs={"axis": -1, "epsilon": float(epsilon.values.item())}, inputs=inputs)
+
+
+@rule(op.Shape(x))
+def shape_from_inputs(x: gs.Tensor, y: gs.Variable, graph: gs.Graph, probe: Probe) -> gs.Node:
+    """A tensor that fusion made needless must not be computed just for its shape."""
+    require(x.inputs and not readers(x) and not is_output(graph, x) and probe.is_activation(x), "it is needed")
+    samples = probe.with_longest(x)
+    known = {
+        tuple(sample.shape(tensor)[axis] for sample in samples): (tensor, axis)
+        for tensor in graph.inputs
+        for axis in range(len(samples[0].shape(tensor)))
+    }
+    sizes = list(zip(*(sample.value(y).tolist() for sample in samples), strict=True))
+    require(sizes and all(len(set(size)) == 1 or size in known for size in sizes), "it is not the inputs' sizes")
+    parts = []
+    for index, size in enumerate(sizes):
+        name = f"{y.name}@{index}"
+        if len(set(size)) == 1:
+            parts.append(gs.Constant(name, np.array(size[:1], np.int64)))
+        else:
+            tensor, axis = known[size]
+            parts.append(feeding(gs.Node("Shape", attrs={"start": axis, "end": axis + 1}, inputs=[tensor]), name))
+    return gs.Node("Concat", attrs={"axis": 0}, inputs=parts)
+
+
+RULES = [fold_constants, drop_no_op, skip_exact_cast, sum_as_add, softmax, layer_norm]

@@ -1,0 +1,1 @@
+"""A graph in memory, and the tools that match and rewrite it."""

@@ -1,0 +1,91 @@
+"""Small questions about a graph, and small edits of it."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from pipeline.passes.ir import budget
+from pipeline.plugins import ops
+from pipeline.plugins.dtypes import type_code
+
+READS_ONLY_SHAPE = ("Shape", "Size")
+
+
+def producer(tensor: gs.Tensor) -> gs.Node | None:
+    return tensor.inputs[0] if tensor.inputs else None
+
+
+def made_by(tensor: gs.Tensor, *kinds: ops.Op) -> gs.Node | None:
+    node = producer(tensor)
+    return node if node is not None and ops.is_plugin(node, *kinds) else None
+
+
+def readers(tensor: gs.Tensor) -> list[gs.Node]:
+    """The nodes that read a tensor's values, each once."""
+    return list({id(node): node for node in tensor.outputs if node.op not in READS_ONLY_SHAPE}.values())
+
+
+def is_output(graph: gs.Graph, tensor: gs.Tensor) -> bool:
+    return any(tensor is output for output in graph.outputs)
+
+
+def is_read_only_by(graph: gs.Graph, tensor: gs.Tensor, nodes: Iterable[gs.Node]) -> bool:
+    allowed = set(map(id, nodes))
+    return not is_output(graph, tensor) and all(id(node) in allowed for node in readers(tensor))
+
+
+def has_one_reader(graph: gs.Graph, tensor: gs.Tensor) -> bool:
+    return is_read_only_by(graph, tensor, readers(tensor)[:1])
+
+
+def is_used_once(graph: gs.Graph, tensor: gs.Tensor) -> bool:
+    """Not even its shape is read elsewhere, so it may change its form."""
+    return has_one_reader(graph, tensor) and len(tensor.outputs) == 1
+
+
+def redirect(old: gs.Tensor, new: gs.Tensor, nodes: Iterable[gs.Node] | None = None) -> None:
+    """Makes these nodes, or all, read `new` in place of `old`."""
+    for node in list(old.outputs if nodes is None else nodes):
+        budget.check_time()
+        node.inputs = [new if tensor is old else tensor for tensor in node.inputs]
+
+
+def change(node: gs.Node, **arguments: object) -> None:
+    """Sets operands or attributes of a plugin node. An operand of None is removed."""
+    changed = ops.OPS[node.op](**{**ops.arguments(node), **arguments})
+    inputs, changed.inputs = list(changed.inputs), []
+    node.inputs, node.attrs = inputs, changed.attrs
+
+
+def cast(x: gs.Tensor, y: gs.Variable, dtype: np.dtype) -> gs.Node:
+    return gs.Node("Cast", f"cast to {y.name}", {"to": type_code(dtype)}, [x], [y])
+
+
+def twin(tensor: gs.Tensor, label: str, dtype: np.dtype | int | None = None) -> gs.Variable:
+    """A new tensor for the same values in another form. `original_name` undoes its name."""
+    return gs.Variable(f"{tensor.name}@{label}", tensor.dtype if dtype is None else dtype, tensor.shape)
+
+
+def original_name(tensor: gs.Tensor) -> str:
+    return tensor.name.split("@")[0]
+
+
+def reroute_output(tensor: gs.Variable, inner: gs.Variable) -> None:
+    """Makes the producer of `tensor` write `inner` instead."""
+    node = tensor.inputs[0]
+    node.outputs = [inner if output is tensor else output for output in node.outputs]
+
+
+def tidy(graph: gs.Graph) -> None:
+    graph.cleanup(recurse_subgraphs=False).toposort(recurse_subgraphs=False)
+
+
+def longest_sequence(graph: gs.Graph) -> int | None:
+    """The length that the position table allows, if the embeddings are fused."""
+    lengths = []
+    for node in graph.nodes:
+        if ops.is_plugin(node, ops.EmbLayerNorm):
+            skipped = node.attrs["position_offset"] + (node.attrs["positions"] == "ids")
+            lengths.append(ops.operands(node)["position_embeddings"].shape[0] - skipped)
+    return min(lengths, default=None)

@@ -1,0 +1,106 @@
+"""Patterns over a graph. A pattern yields every way in which it fits a tensor."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_graphsurgeon as gs
+
+from pipeline.passes.ir.graph import producer
+from pipeline.plugins import ops
+
+Bindings = dict[str, Any]
+_COMMUTATIVE = ("Add", "Mul", "Max")
+
+
+@dataclass(frozen=True)
+class Pattern:
+    fits: Callable[[gs.Tensor, Bindings], Iterator[Bindings]]
+    roots: frozenset[str] = frozenset()  # the op types that it can start at
+
+    def named(self, name: str) -> "Pattern":
+        """Also binds the node that made the tensor."""
+
+        def fits(tensor: gs.Tensor, known: Bindings) -> Iterator[Bindings]:
+            return ({**found, name: producer(tensor)} for found in self.fits(tensor, known))
+
+        return Pattern(fits, self.roots)
+
+    def __or__(self, other: "Pattern") -> "Pattern":
+        def fits(tensor: gs.Tensor, known: Bindings) -> Iterator[Bindings]:
+            yield from self.fits(tensor, known)
+            yield from other.fits(tensor, known)
+
+        return Pattern(fits, self.roots | other.roots)
+
+    def __add__(self, other: "Pattern") -> "Pattern":
+        return op.Add(self, other)
+
+    def __sub__(self, other: "Pattern") -> "Pattern":
+        return op.Sub(self, other)
+
+    def __mul__(self, other: "Pattern") -> "Pattern":
+        return op.Mul(self, other)
+
+    def __truediv__(self, other: "Pattern") -> "Pattern":
+        return op.Div(self, other)
+
+
+def var(name: str, test: Callable[[gs.Tensor], bool] = lambda tensor: True) -> Pattern:
+    """Any tensor. The same name twice means the same tensor."""
+
+    def fits(tensor: gs.Tensor, known: Bindings) -> Iterator[Bindings]:
+        if known.get(name, tensor) is tensor and test(tensor):
+            yield {**known, name: tensor}
+
+    return Pattern(fits)
+
+
+def is_constant(tensor: gs.Tensor) -> bool:
+    return isinstance(tensor, gs.Constant)
+
+
+def is_scalar(tensor: gs.Tensor) -> bool:
+    return is_constant(tensor) and tensor.values.size == 1
+
+
+def const(name: str) -> Pattern:
+    return var(name, is_constant)
+
+
+def scalar(name: str) -> Pattern:
+    return var(name, is_scalar)
+
+
+def number(value: float) -> Pattern:
+    return Pattern(lambda tensor, known: iter([known] * (is_scalar(tensor) and tensor.values.item() == value)))
+
+
+def _fit_all(patterns: Sequence[Pattern], tensors: Sequence[gs.Tensor], known: Bindings) -> Iterator[Bindings]:
+    if not patterns:
+        yield known
+    elif tensors:
+        for found in patterns[0].fits(tensors[0], known):
+            yield from _fit_all(patterns[1:], tensors[1:], found)
+
+
+def any_of(kinds: Sequence[str], *inputs: Pattern) -> Pattern:
+    """A node of one of these types whose first inputs fit. Later inputs are the rule's to check."""
+
+    def fits(tensor: gs.Tensor, known: Bindings) -> Iterator[Bindings]:
+        node = producer(tensor)
+        if node is None or node.op not in kinds or (node.domain or "") != (ops.DOMAIN if node.op in ops.OPS else ""):
+            return
+        yield from _fit_all(inputs, list(node.inputs), known)
+        if node.op in _COMMUTATIVE and inputs:
+            yield from _fit_all(inputs, list(node.inputs)[::-1], known)
+
+    return Pattern(fits, frozenset(kinds))
+
+
+class _Ops:
+    def __getattr__(self, kind: str) -> Callable[..., Pattern]:
+        return lambda *inputs: any_of([kind], *inputs)
+
+
+op = _Ops()

@@ -1,0 +1,1 @@
+"""Refusing graphs that would take too much time or memory."""

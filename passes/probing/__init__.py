@@ -1,0 +1,1 @@
+"""Learning what part of a graph computes by evaluating it."""

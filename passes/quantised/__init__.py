@@ -1,0 +1,1 @@
+"""Models that were quantised before they reached us."""

@@ -1,0 +1,69 @@
+"""What a command runs or judges: an engine folder or an ONNX file, with what it says about itself."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pipeline.artifact import tokenizer
+from pipeline.artifact.manifest import LOWERED, RTX, TOKENIZER, Manifest
+from pipeline.artifact.signature import Signature
+from pipeline.passes.io.reading import read_model
+from pipeline.passes.ir.model import Model
+from pipeline.passes.limits.run_cost import read_runnable
+from pipeline.plugins.errors import BertfuseError
+from pipeline.runtime import cuda
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+SOURCE = "bertfuse.source"  # the metadata key of a fused file's export, relative to the file
+
+
+def export_of(model: Model, path: Path) -> Path | None:
+    """The unfused export that the model at this path names. It is only ever read, and only as an ONNX model."""
+    name = model.metadata.get(SOURCE, "")
+    return path.parent / name if name and name.isprintable() and not Path(name).is_absolute() else None
+
+
+@dataclass(frozen=True)
+class Artifact:
+    path: Path
+    model: Model
+    manifest: Manifest | None
+    signature: Signature
+    reference: Path | None
+
+    @staticmethod
+    def at(path: Path) -> "Artifact":
+        if path.is_dir():
+            manifest = Manifest.load_verified(path)
+            reference = path / manifest.reference if manifest.reference else None
+            return Artifact(path, read_model(path / LOWERED), manifest, manifest.signature, reference)
+        model = read_runnable(path)
+        return Artifact(path, model, None, Signature.of(model.graph), export_of(model, path))
+
+    def tokenizer_files(self) -> dict[str, str]:
+        if self.manifest:
+            return tokenizer.from_folder(self.path / TOKENIZER)
+        return tokenizer.beside(self.path) | self.model.metadata
+
+    def tokenizer(self) -> "Tokenizer | None":
+        return tokenizer.load(self.tokenizer_files())
+
+    def why_not_runnable(self) -> str | None:
+        """On this machine's GPU."""
+        if self.manifest is None:
+            return "it is not an engine"
+        if reason := cuda.why_no_gpu():
+            return reason
+        found = cuda.device_at(0).arch
+        other_gpu = self.manifest.backend != RTX and found != self.manifest.arch
+        return f"they are for {self.manifest.arch} and this GPU is {found}" if other_gpu else None
+
+    def find_reference(self, given: Path | None) -> Path:
+        if (found := given or self.reference) is None or not (given or found.is_file()):
+            recorded = f"its reference {found} is missing" if found else "it names no reference"
+            raise BertfuseError(
+                f"{self.path} cannot be judged, as {recorded}: give the unfused export with --reference"
+            )
+        return found

@@ -1,0 +1,166 @@
+"""Scores an engine or an ONNX file on labelled data, beside its float reference."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy.stats import spearmanr
+
+from pipeline.artifact.loading import Artifact
+from pipeline.console import progress_bar
+from pipeline.passes.limits.run_cost import read_runnable
+from pipeline.plugins.errors import BertfuseError
+from pipeline.text import squad
+from pipeline.text.batches import Batch, Row, batches_of, count_cut, encode, rows_of
+from pipeline.text.examples import Example, read_examples
+from pipeline.text.runner import Runner, longest_text, on_cpu, runner_of
+from pipeline.text.tasks import Task, labels_of, task_of
+
+if TYPE_CHECKING:
+    from tokenizers import Encoding
+
+
+@dataclass(frozen=True)
+class _Task:
+    encodings: list["Encoding"]
+    # Predictions from the outputs, their scores, and how far two sets of predictions agree.
+    predict: Callable[[list[Row]], Any]
+    score: Callable[[Any], dict[str, float]]
+    agreement: Callable[[Any, Any], dict[str, float]]
+
+
+def _number(example: Example) -> float:
+    try:
+        if math.isfinite(value := float(str(example.target).replace(",", "."))):
+            return value
+    except ValueError:
+        pass
+    raise BertfuseError(f"{example.where} has the score {example.target!r}, which is not a number")
+
+
+def _numbers(examples: Sequence[Example]) -> list[float]:
+    if len(set(scores := list(map(_number, examples)))) == 1:
+        raise BertfuseError(f"every example has the score {scores[0]:g}, so there is no order to compare with")
+    return scores
+
+
+def _has_answers(example: Example) -> bool:
+    return isinstance(example.target, list) and all(isinstance(answer, str) for answer in example.target)
+
+
+def _label(example: Example, names: Sequence[str]) -> int:
+    known = {str(i): i for i in range(len(names))} | {name.lower(): index for index, name in enumerate(names)}
+    if (found := known.get(str(example.target).strip().lower().removesuffix(".0"))) is None:
+        raise BertfuseError(f"{example.where} has the label {example.target!r}, but the model's are {', '.join(known)}")
+    return found
+
+
+def _same(found: Sequence[Any], wanted: Sequence[Any]) -> dict[str, float]:
+    return {"same answers, %": 100 * float(np.mean([a == b for a, b in zip(found, wanted, strict=True)]))}
+
+
+def _cosines(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return (a * b).sum(-1) / (np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1))
+
+
+def _answering(target: Artifact, examples: list[Example], longest: int) -> _Task:
+    if other := next((example for example in examples if not _has_answers(example)), None):
+        raise BertfuseError(f"{other.where} has no list of answers: this model is scored on SQuAD's JSON")
+    tokenizer = target.tokenizer()
+    for example in examples:
+        squad.require_short_question(tokenizer, example, longest)
+    windows = squad.windows_of(tokenizer, [example.texts for example in examples], longest)
+    may_abstain = any(not example.target for example in examples)
+
+    def predict(rows: list[Row]) -> list[str]:
+        logits = iter(rows)
+        return [
+            squad.squad_answer(example.texts[1], [(window, next(logits)) for window in own], may_abstain)
+            for example, own in zip(examples, windows, strict=True)
+        ]
+
+    def score(answers: list[str]) -> dict[str, float]:
+        exact, f1 = 100 * np.mean([squad.exact_and_f1(a, e.target) for a, e in zip(answers, examples, strict=True)], 0)
+        return {"exact match": float(exact), "F1": float(f1)}
+
+    return _Task([window for own in windows for window in own], predict, score, _same)
+
+
+def _similarity(target: Artifact, examples: list[Example], longest: int) -> _Task:
+    scores = _numbers(examples)
+    return _Task(
+        encode(target.tokenizer(), [(text,) for example in examples for text in example.texts], longest),
+        lambda rows: np.array([vector for (vector,) in rows], float),
+        lambda vectors: {"Spearman": float(spearmanr(_cosines(vectors[::2], vectors[1::2]), scores).statistic)},
+        lambda a, b: {"mean cosine": float(_cosines(a, b).mean()), "least cosine": float(_cosines(a, b).min())},
+    )
+
+
+def _scoring(target: Artifact, examples: list[Example], longest: int) -> _Task:
+    scores = _numbers(examples)
+    return _Task(
+        encode(target.tokenizer(), [example.texts for example in examples], longest),
+        lambda rows: np.array([logits[0] for (logits,) in rows], float),
+        lambda logits: {"Spearman": float(spearmanr(logits, scores).statistic)},
+        lambda a, b: {"largest difference": float(np.abs(a - b).max())},
+    )
+
+
+def _classifying(target: Artifact, examples: list[Example], longest: int) -> _Task:
+    names = labels_of(target.model)
+    labels = [_label(example, names) for example in examples]
+    return _Task(
+        encode(target.tokenizer(), [example.texts for example in examples], longest),
+        lambda rows: [int(logits.argmax()) for (logits,) in rows],
+        lambda found: {"accuracy, %": 100 * float(np.mean(np.equal(found, labels)))},
+        _same,
+    )
+
+
+_TASKS = {Task.SPAN: _answering, Task.EMBEDDING: _similarity, Task.SCORE: _scoring, Task.LABEL: _classifying}
+
+
+def _predictions(runner: Runner, target: Artifact, task: _Task, label: str) -> Any:
+    def shown(batches: list[Batch]) -> Iterator[Batch]:
+        for done, batch in enumerate(batches):
+            show(label, done, len(batches))
+            yield batch
+
+    with progress_bar() as show:
+        batches = batches_of(target.signature, runner.profiles, task.encodings)
+        return task.predict(rows_of(runner.run, target.signature.outputs, shown(batches)))
+
+
+def evaluate(path: Path, data: Path, reference: Path | None = None, limit: int | None = None) -> dict[str, Any]:
+    """An unfused export, which has no reference, is scored alone."""
+    target, examples = Artifact.at(path), read_examples(data)[:limit]
+    kind, longest = task_of(target.model), longest_text(target)
+    if kind not in _TASKS:
+        raise BertfuseError(f"there is no score for {kind.value}, only for {', '.join(each.value for each in _TASKS)}")
+    for example in examples:
+        example.require_texts(2 if kind in (Task.SPAN, Task.EMBEDDING) else None, f"a score for {kind.value}")
+    task = _TASKS[kind](target, examples, longest)
+    original = read_runnable(target.find_reference(reference)) if reference or target.reference else None
+    if original and (outputs := [tensor.name for tensor in original.graph.outputs]) != list(target.signature.outputs):
+        raise BertfuseError(f"the reference is another model: it gives {outputs}, not {list(target.signature.outputs)}")
+
+    with runner_of(target, longest) as runner:
+        found = _predictions(runner, target, task, "Model")
+    cut = 0 if kind is Task.SPAN else count_cut(task.encodings, longest)
+    results = {"ran": runner.name, "examples": len(examples), "texts cut short": cut, "scores": task.score(found)}
+    if original:
+        wanted = _predictions(on_cpu("the reference", original, longest), target, task, "Reference")
+        results |= {"reference": task.score(wanted), "agreement": task.agreement(found, wanted)}
+    return results
+
+
+def as_text(results: dict[str, Any]) -> str:
+    cut = f" {results['texts cut short']} texts were cut short." if results["texts cut short"] else ""
+    lines = [f"Ran {results['examples']} examples on {results['ran']}.{cut}"]
+    for name, value in results["scores"].items():
+        beside = f" (reference {results['reference'][name]:.4f})" if "reference" in results else ""
+        lines.append(f"  {name}: {value:.4f}{beside}")
+    return "\n".join([*lines, *(f"  {name}: {value:.4f}" for name, value in results.get("agreement", {}).items())])

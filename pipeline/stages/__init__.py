@@ -1,0 +1,1 @@
+"""The stages of `compile`: export, fuse, build and validate."""

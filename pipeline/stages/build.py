@@ -1,0 +1,201 @@
+"""The build stage: a fused model becomes an engine folder."""
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from pipeline import __version__, backends, files
+from pipeline.artifact import manifest, tokenizer
+from pipeline.artifact.inspection import counted
+from pipeline.artifact.loading import SOURCE, Artifact
+from pipeline.artifact.manifest import DIRECT, RTX, TENSORRT
+from pipeline.artifact.saving import save_model
+from pipeline.artifact.signature import Signature
+from pipeline.backends import direct, tensorrt
+from pipeline.calibration import gemm_selection
+from pipeline.console import progress_bar, say
+from pipeline.passes import lowering
+from pipeline.passes.ir.model import Model
+from pipeline.passes.limits.run_cost import read_runnable
+from pipeline.passes.quantised import trained
+from pipeline.plugins import ops
+from pipeline.plugins.architecture import Architecture
+from pipeline.plugins.dtypes import EIGHT_BITS, PRECISIONS
+from pipeline.plugins.errors import BertfuseError
+from pipeline.plugins.launches.attaching import attach_kernels
+from pipeline.plugins.native import host, library
+from pipeline.runtime import copier, cuda
+from pipeline.settings import DEFAULT_BATCH, DEFAULT_SEQUENCE, Settings
+from pipeline.stages import tuning
+from pipeline.stages.fuse import fused_from
+
+DEFAULT_ARCH = "sm_90"
+MAX_ELEMENTS = 2**31 - 1  # in one tensor: kernels index with 32 bits
+
+
+def _target(arch: str) -> Architecture:
+    if arch != "auto":
+        return Architecture.named(arch)
+    if reason := cuda.why_no_gpu():
+        say(f"Compiling for {DEFAULT_ARCH}, since {reason}. --arch chooses another GPU.")
+    return Architecture.named(DEFAULT_ARCH if reason else cuda.device_at(0).arch)
+
+
+def _sizes(wanted: Sequence[int], fixed: int | None, default: int, flag: str) -> list[int]:
+    if fixed and set(wanted) - {fixed}:
+        raise BertfuseError(
+            f"the export fixed this size at {fixed}, so {flag} cannot change it: export with dynamic axes"
+        )
+    return sorted(set(wanted)) or [fixed or default]
+
+
+def _profiles(model: Model, settings: Settings) -> list[tuple[int, int]]:
+    signature = Signature.of(model.graph)
+    longest = min(signature.longest or ops.MAX_SEQUENCE, ops.MAX_SEQUENCE)
+    batches = _sizes(settings.batch_size, signature.fixed(0), DEFAULT_BATCH, "-b")
+    lengths = _sizes(settings.sequence_length, signature.fixed(1), min(longest, DEFAULT_SEQUENCE), "-s")
+    if lengths[-1] > longest:
+        raise BertfuseError(f"-s {lengths[-1]} is too long: this model ends at {longest} tokens")
+    widths = [node.outputs[0].shape[-1] for node in model.graph.nodes if ops.is_plugin(node, ops.FC, ops.EmbLayerNorm)]
+    if batches[-1] * lengths[-1] > (most := MAX_ELEMENTS // max(widths, default=1)):
+        raise BertfuseError(f"-b {batches[-1]} -s {lengths[-1]} is too large: this model takes {most} tokens at a time")
+    return list(itertools.product(batches, lengths))
+
+
+def _hidden_size(fused: Model) -> int:
+    attentions = (node for node in fused.graph.nodes if ops.is_plugin(node, ops.QKVToContext))
+    return max((node.outputs[0].shape[-1] for node in attentions), default=0)
+
+
+def _plugin_config(fused: Model, settings: Settings) -> lowering.PluginConfig:
+    enabled = {
+        ops.EmbLayerNorm.name: settings.embedding_plugin,
+        ops.QKVToContext.name: settings.attention_plugin,
+        ops.SkipLayerNorm.name: settings.skip_layer_norm_plugin,
+        ops.FC.name: settings.gemm_plugin,
+    }
+    disabled = frozenset(op for op, on in enabled.items() if not on)
+    keeps_clamps = gemm_selection.uses_trained_ranges(fused, settings)
+    return lowering.PluginConfig(disabled, settings.remove_input_padding, keeps_clamps)
+
+
+def _cost_notes(lowered: lowering.Lowered, backend: str) -> list[str]:
+    standard = Counter(node.op for node in lowered.model.graph.nodes if not ops.is_plugin(node))
+    if not standard or backend == RTX:
+        return lowered.notes
+    where = "on the CPU, with copies to and from the GPU" if backend == DIRECT else "as TensorRT's own layers"
+    return [*lowered.notes, f"these standard nodes run in FP32 {where}: {counted(standard)}"]
+
+
+def _run_once(folder: Path, fused: Model, export: Path | None, least_cosine: float | None) -> None:
+    from pipeline.stages import validate
+    from pipeline.validation.feeds import odd_feed
+
+    built = Artifact.at(folder)
+    assert built.manifest
+    if built.why_not_runnable() is None:
+        batch, sequence = built.manifest.profiles[-1]
+        feed = odd_feed(built.signature, (batch, sequence), tokenizer.load(fused.metadata))
+        name, reference = "fused graph", fused
+        if trained.dropped_pairs(fused) and export and export.is_file():  # only the export has all its clamps
+            name, reference = "export", read_runnable(export)
+        validate.check(built, reference, [feed], least_cosine)
+        say(f"Ran the engine once: it agrees with the {name}.")
+
+
+def build_into(folder: Path, fused: Model, reference: Path | None, settings: Settings) -> None:
+    """Files that are in the folder already become the engine's extras."""
+    if not any(map(ops.is_plugin, fused.graph.nodes)):
+        raise BertfuseError("nothing in the model could be fused, so there is nothing to compile: is it BERT-like?")
+    extras, profiles = files.files_in(folder), _profiles(fused, settings)
+    backend, why_direct = backends.choose(settings.backend)
+    if why_direct:
+        say(f"Using the direct backend, since {why_direct}.")
+    target, dtype = _target(settings.arch), PRECISIONS[settings.precision]
+    if backend == TENSORRT and target.name != (here := cuda.device_at(0).arch):
+        raise BertfuseError(f"TensorRT builds for this machine's {here}, not for {target.name}: add --backend direct")
+    if settings.precision in EIGHT_BITS and backend == RTX:
+        raise BertfuseError(f"--{settings.precision} needs plugin layers, and {backend} has none: use --fp16")
+    if settings.precision == "fp8" and not target.has_fp8:
+        raise BertfuseError(f"FP8 needs sm_89 (Ada) or newer, not {target.name}: use --int8 or --fp16")
+    if (settings.calib or settings.calib_path) and settings.precision not in EIGHT_BITS:
+        say(f"Not calibrating, since the precision is {settings.precision}: add --fp8 or --int8.")
+    if settings.embed_plugins and backend != TENSORRT:
+        raise BertfuseError(
+            f"--embed-plugins puts the library in a plan of the tensorrt backend, but this is {backend}"
+        )
+    plugin_config = _plugin_config(fused, settings)
+
+    with progress_bar() as show:
+        if backend == RTX:
+            lowered = lowering.lower_to_standard(fused, dtype)
+        else:
+            (folder / library.NAME).write_bytes(library.build_library())
+            choose = functools.partial(gemm_selection.choose_gemms, fused, settings, show)
+            lowered = lowering.lower(fused, dtype, choose if settings.precision in EIGHT_BITS else None, plugin_config)
+            progress = functools.partial(show, "Compiling kernels")
+            timings = tuning.TimingCache(
+                Path(settings.timing_cache_file) if settings.timing_cache_file else None, settings.tune
+            )
+            if settings.tune:
+                tuning.tune(
+                    timings, lowered.model.graph, target, profiles[-1], host.Library(folder / library.NAME), show
+                )
+            attach_kernels(lowered.model.graph, target, *profiles[-1], progress, timings.choose)
+        model, version = lowered.model, None
+        model.metadata.pop(SOURCE, None)
+        tokenizer.move_to_folder(model.metadata, folder / manifest.TOKENIZER)
+        save_model(model, folder / manifest.LOWERED)
+        engine = Signature.of(model.graph)
+        signature = replace(Signature.of(fused.graph), unpadded=engine.unpadded, ignores_padding=engine.ignores_padding)
+        if signature.takes_padding:
+            (folder / manifest.COPIER).write_bytes(copier.compiled(target))
+        plugins = 0 if backend == RTX else direct.rehearse(model, host.Library(folder / library.NAME))
+        if backend != DIRECT:
+            version = tensorrt.build(backend, folder, plugins, signature, profiles, settings, show)
+    for note in _cost_notes(lowered, backend):
+        say(f"This will cost speed: {note}.")
+
+    manifest.Manifest(
+        format=manifest.FORMAT,
+        bertfuse_version=__version__,
+        plugin_version=ops.PLUGIN_VERSION,
+        backend=backend,
+        tensorrt_version=version,
+        embeds_plugins=settings.embed_plugins,
+        arch=target.name,
+        precision=settings.precision,
+        profiles=profiles,
+        signature=signature,
+        reference=files.relative_path(reference, folder) if reference else None,
+        checksums={name: manifest.checksum(folder / name) for name in files.files_in(folder) if name not in extras},
+        extras=extras,
+        hidden_size=_hidden_size(fused),
+    ).save(folder)
+    _run_once(folder, fused, reference, settings.min_cosine)
+
+
+@contextmanager
+def engine_folder(output: Path, *inputs: Path | None) -> Iterator[Path]:
+    """An empty folder to build in. It becomes `output` if all goes well."""
+    for path in filter(None, inputs):
+        if path.exists() and path.resolve().is_relative_to(output.resolve()):
+            raise BertfuseError(f"{path} is an input, and {output} would replace it: choose another output with -o")
+    files.require_replaceable(output, manifest.files_of_engine(output))
+    with files.whole_folder(output) as folder:
+        yield folder
+        files.require_replaceable(output, manifest.files_of_engine(output))
+    written = manifest.Manifest.load(output)
+    shapes = ", ".join(f"{batch} x {sequence}" for batch, sequence in written.profiles)
+    say(f"Wrote {output}: {written.backend}, {written.precision}, {written.arch}, up to {shapes}.")
+
+
+def build(source: Path, output: Path, settings: Settings) -> None:
+    """An unfused file is fused on the way."""
+    fused, export = fused_from(source, settings)
+    with engine_folder(output, source, export) as folder:
+        build_into(folder, fused, export, settings)

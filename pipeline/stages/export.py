@@ -1,0 +1,111 @@
+"""The export stage: a HuggingFace model becomes an ONNX file with dynamic shapes, checked against PyTorch."""
+
+import json
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import transformers
+
+from pipeline.artifact import tokenizer
+from pipeline.artifact.saving import require_onnx_target, save_model
+from pipeline.artifact.signature import Signature
+from pipeline.console import say
+from pipeline.importers import checkpoints, huggingface
+from pipeline.passes.io.reading import read_model
+from pipeline.passes.ir.model import Model
+from pipeline.passes.quantised import trained
+from pipeline.plugins.dtypes import Arrays
+from pipeline.plugins.errors import BertfuseError
+from pipeline.settings import LABELS, MULTI_LABEL, Settings, say_no_checkpoint
+from pipeline.validation.feeds import make_feed, odd_feed
+from pipeline.validation.judge import Comparison
+from pipeline.validation.runners import ModelRunner, SessionRunner, compare
+
+OPSET = 20
+_LEAST_COSINE = 0.9999995  # an error of 1e-3 of a vector's length
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The libraries warn of things that we check ourselves."""
+    level, bars = logging.root.manager.disable, transformers.logging.is_progress_bar_enabled()
+    logging.disable(logging.WARNING)
+    transformers.logging.disable_progress_bar()
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            yield
+    finally:
+        logging.disable(level)
+        if bars:
+            transformers.logging.enable_progress_bar()
+
+
+def _trace(module: huggingface.Wrapper, folder: Path) -> Model:
+    # Sizes of 0 and 1, equal sizes and shared tensors would all be taken for facts about every input.
+    example = tuple(torch.ones(2, 9, dtype=torch.int64) * (name != "token_type_ids") for name in module.inputs)
+    example[1][1, 6:] = 0
+    axes = tuple({0: "batch", 1: "sequence"} for _ in example)
+    try:
+        program = torch.onnx.export(
+            module,
+            example,
+            input_names=module.inputs,
+            output_names=module.outputs,
+            dynamic_shapes=(axes,),
+            opset_version=OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        raise BertfuseError(f"PyTorch could not export the model: {error.__cause__ or error}") from error
+    program.save(folder / "traced.onnx", external_data=True)
+    model = read_model(folder / "traced.onnx")
+    for tensor in model.graph.inputs:
+        tensor.shape = ["batch", "sequence"]
+    return model
+
+
+def _check(model: Model, loaded: huggingface.Loaded) -> float:
+    """Returns the largest difference from PyTorch, at other sizes than the traced ones."""
+
+    def run(feeds: Arrays) -> Arrays:
+        results = loaded.module(*(torch.from_numpy(feeds[name]) for name in loaded.module.inputs))
+        return {name: result.numpy() for name, result in zip(loaded.module.outputs, results, strict=True)}
+
+    signature = Signature.of(model.graph)
+    odd = odd_feed(signature, (3, loaded.config.max_position_embeddings - 2), tokenizer.load(loaded.tokenizer))
+    comparison = Comparison([make_feed(signature, 1, 4, ("none",)), odd], _LEAST_COSINE, ())
+    compare(ModelRunner(model), (SessionRunner(run, signature), comparison))
+    if fault := comparison.first_fault:
+        raise BertfuseError(f"the export differs from PyTorch: '{fault.output}' {fault.fault} on the feed {fault.feed}")
+    return max(verdict.largest_difference for verdict in comparison.verdicts)
+
+
+def write_export(name: str, output: Path, settings: Settings) -> None:
+    with _quietly(), tempfile.TemporaryDirectory() as folder:
+        checkpoint = checkpoints.find(name, settings)
+        if not checkpoint:
+            say_no_checkpoint(name, settings)
+        ranges = checkpoints.convert(checkpoint, Path(folder) / "converted", settings) if checkpoint else {}
+        loaded = huggingface.load(f"{folder}/converted" if checkpoint else name, settings.task)
+        say(f"Exporting {name} for {loaded.task}{'' if loaded.tokenizer else ' (it has no tokenizer)'}...")
+        model = _trace(loaded.module, Path(folder))
+        say(f"The export agrees with PyTorch within {_check(model, loaded):.1g}.")
+        model.metadata = dict(loaded.tokenizer)
+        trained.store(model, ranges)
+        if "classification" in loaded.task:
+            model.metadata[LABELS] = json.dumps([label for _, label in sorted(loaded.config.id2label.items())])
+        if loaded.config.problem_type == "multi_label_classification":
+            model.metadata[MULTI_LABEL] = "true"
+        save_model(model, output)
+
+
+def export(name: str, output: Path, settings: Settings) -> None:
+    require_onnx_target(output, checkpoints.find(name, settings))
+    write_export(name, output, settings)
+    say(f"Wrote {output}.")

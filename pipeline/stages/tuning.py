@@ -1,0 +1,163 @@
+"""`build --tune`: times the most promising GEMM tiles on the GPU, and keeps the winners in a timing cache."""
+
+import functools
+import json
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from pipeline import files
+from pipeline.passes.ir.rewrite import feeding
+from pipeline.plugins import cache, ops
+from pipeline.plugins.architecture import Architecture
+from pipeline.plugins.codegen.compiler import compile_all, job_of
+from pipeline.plugins.dtypes import FLOAT16, FLOAT32
+from pipeline.plugins.errors import BertfuseError, require_format
+from pipeline.plugins.launches import plan_of, tiles
+from pipeline.plugins.launches.attaching import attach_kernels
+from pipeline.plugins.launches.tiles import Problem, Tile
+from pipeline.plugins.native import host
+from pipeline.runtime import cuda
+from pipeline.runtime.chain import Chain
+from pipeline.runtime.graphs import Graph
+
+FORMAT = 1
+_CANDIDATES = 4
+_COPIES = 8  # in a row, each with its own weights, as in a model
+_ROUNDS = 3
+# Timed alone, a kernel lacks its true neighbours, which the default's model knows. A rival must win clearly.
+_MARGIN = 0.96
+
+
+def _label(tile: Tile) -> str:
+    return f"{tile.m}x{tile.n}x{tile.k}/{tile.parts}" + " paired" * (tile.above > 1) + " in turns" * (tile.takers > 1)
+
+
+class TimingCache:
+    """The winning tile of each GEMM and row count. A build with neither --tune nor a file has none."""
+
+    def __init__(self, path: Path | None, tuning: bool) -> None:
+        self._path = path or cache.folder() / "timings.json"
+        if path and not tuning and not path.exists():
+            raise BertfuseError(f"the timing cache {path} does not exist: add --tune to make it")
+        self._is_ours = path is None
+        self.winners: dict[str, str] = self._read() if path or tuning else {}
+
+    def _read(self) -> dict[str, str]:
+        try:
+            content = json.loads(self._path.read_bytes())
+            require_format(self._path, content["format"], FORMAT)
+            return dict(content["winners"])
+        except FileNotFoundError:
+            return {}
+        except (ValueError, KeyError, TypeError) as error:
+            if self._is_ours:
+                return {}
+            raise BertfuseError(f"{self._path} is not a bertfuse timing cache ({error}): name another file") from error
+
+    def save(self) -> None:
+        """What another build saved meanwhile stays."""
+        with files.turn_at(self._path), files.whole_file(self._path) as file:
+            file.write(json.dumps({"format": FORMAT, "winners": self._read() | self.winners}, indent=1).encode())
+
+    @staticmethod
+    def key(problem: Problem, rows: int) -> str:
+        skip = "+skip" * problem.adds_skip + "+fp8" * (not problem.in_16_bits)
+        return f"{problem.target.name} {rows}x{problem.n}x{problem.k} {problem.activation}{skip}"
+
+    def winner(self, problem: Problem, rows: int) -> Tile | None:
+        """An entry that names no candidate counts as a missing one."""
+        label = self.winners.get(self.key(problem, rows))
+        return next((tile for tile in tiles.ranked(problem, rows) if tile.hopper and _label(tile) == label), None)
+
+    def choose(self, problem: Problem, rows: int) -> Tile:
+        return self.winner(problem, rows) or tiles.fastest(problem, rows)
+
+
+def _row_of_gemms(problem: Problem) -> gs.Graph:
+    random = np.random.default_rng(0)
+    weights = (random.standard_normal((problem.n, problem.k), FLOAT32) * problem.k**-0.5).astype(FLOAT16)
+    x, skip = (
+        gs.Variable(name, FLOAT16, [None, None, width]) for name, width in (("x", problem.k), ("skip", problem.n))
+    )
+    nodes = []
+    for copy in range(_COPIES):
+        given = {
+            "x": x,
+            "kernel": gs.Constant(f"kernel{copy}", weights),
+            "bias": gs.Constant("bias", np.zeros(problem.n, FLOAT32)),
+        }
+        nodes.append(
+            ops.FCSkip(**given, skip=skip) if problem.adds_skip else ops.FC(**given, activation=problem.activation)
+        )
+        feeding(nodes[-1], f"y{copy}", FLOAT16, [None, None, problem.n])
+    return gs.Graph(nodes, [x, skip])
+
+
+def _tune_problem(problem: Problem, counts: list[int], library: host.Library, device: cuda.Device) -> dict[int, Tile]:
+    rivals = {rows: tiles.ranked(problem, rows)[:_CANDIDATES] for rows in counts}
+    most: defaultdict[Tile, int] = defaultdict(int)
+    for rows, candidates in rivals.items():
+        most.update({tile: max(most[tile], rows) for tile in candidates})
+    graphs = {tile: _row_of_gemms(problem) for tile in most}
+    forced = {tile: functools.partial(lambda tile, *_: tile, tile) for tile in most}
+    plans = [plan_of(graphs[tile].nodes[0], problem.target, 1, rows, forced[tile]) for tile, rows in most.items()]
+    compile_all(job_of(launch, problem.target) for plan in plans for launch in plan.launches)
+
+    noise = np.random.default_rng(0).standard_normal(1 << 20, FLOAT32).astype(FLOAT16)
+    data = np.resize(noise, max(counts) * max(problem.n, problem.k))
+    memory, stream, chains = cuda.Memory(device, data.nbytes), cuda.Stream(device), {}
+    memory.upload(0, data)
+    for tile, graph in graphs.items():
+        attach_kernels(graph, problem.target, 1, most[tile], choose=forced[tile])
+        chains[tile] = Chain(library, graph.nodes, graph.inputs, [], device)
+
+    winners = {}
+    for rows in sorted(counts, reverse=True):
+        shapes, replays = ((1, rows, problem.k), (1, rows, problem.n)), {}
+        for tile in rivals[rows]:
+            enqueue = functools.partial(chains[tile].enqueue, shapes, [memory.address] * 2, replay=False)
+            enqueue(stream.handle)
+            replays[tile] = Graph(device, enqueue)
+        times = np.median([[replay.seconds(stream.handle) for replay in replays.values()] for _ in range(_ROUNDS)], 0)
+        times[0] *= _MARGIN
+        winners[rows] = rivals[rows][times.argmin()]
+    return winners
+
+
+def tune(
+    timings: TimingCache,
+    graph: gs.Graph,
+    target: Architecture,
+    largest: tuple[int, int],
+    library: host.Library,
+    show: Callable[[str, int, int], None],
+) -> None:
+    """Times what the cache lacks for this lowered graph, and saves the cache."""
+    if reason := cuda.why_no_gpu():
+        raise BertfuseError(f"--tune needs a GPU, and {reason}. Without --tune, a timing cache is only read")
+    if (device := cuda.device_at(0)).arch != target.name:
+        raise BertfuseError(f"--tune times this machine's {device.arch}, so it cannot tune for {target.name}")
+    wanted: defaultdict[Problem, set[int]] = defaultdict(set)
+
+    def note(problem: Problem, rows: int) -> Tile:
+        if (
+            problem.suits_hopper
+            and problem.suits_tma_store
+            and problem.in_16_bits
+            and timings.winner(problem, rows) is None
+        ):
+            wanted[problem].add(rows)
+        return tiles.fastest(problem, rows)
+
+    for node in filter(ops.is_plugin, graph.nodes):
+        plan_of(node, target, *largest, note)
+    for done, (problem, counts) in enumerate(wanted.items()):
+        show("Timing tiles", done, len(wanted))
+        with device:
+            winners = _tune_problem(problem, sorted(counts), library, device)
+        timings.winners |= {timings.key(problem, rows): _label(tile) for rows, tile in winners.items()}
+    timings.save()

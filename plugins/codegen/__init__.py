@@ -1,0 +1,1 @@
+"""Compiling kernels ahead of time, and encoding them for the plugin library."""

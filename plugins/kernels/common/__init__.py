@@ -1,0 +1,1 @@
+"""Kernels and steps that every GPU uses."""

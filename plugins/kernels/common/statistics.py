@@ -1,0 +1,91 @@
+"""The deferred LayerNorm: FCSkip leaves its sum unnormalised, and its readers finish the job in their epilogues.
+
+The sum's tensor holds dense [rows, width] values, then the statistics. Each row has slots, and a slot is a pair in
+FP32: a partial sum of the row, and of its squares. A row's slots add up to its totals.
+"""
+
+import triton
+import triton.language as tl
+
+from pipeline.plugins.kernels.common.hardware import await_own_kernel
+from pipeline.plugins.kernels.common.packing import live_rows
+from pipeline.plugins.kernels.common.quantising import as_stored
+
+
+@triton.jit
+def _pair_at(statistics: tl.tensor, row: tl.tensor, slot: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Many slots lie apart, as many blocks are slow to write into one cache line. A few are read faster together."""
+    SLOTS: tl.constexpr = slot.shape[1]
+    return statistics.to(tl.pointer_type(tl.uint64)) + (slot * rows + row if SLOTS > 8 else row * SLOTS + slot)
+
+
+@triton.jit
+def load_statistics(known: tl.tensor, row: tl.tensor, slot: tl.tensor, rows: tl.tensor, wanted: tl.tensor) -> tuple:
+    """The sums and the squares."""
+    pair = tl.load(_pair_at(known, row, slot, rows), wanted, 0)
+    return pair.to(tl.uint32).to(tl.float32, bitcast=True), (pair >> 32).to(tl.uint32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def store_statistics(
+    made: tl.tensor,
+    row: tl.tensor,
+    slot: tl.tensor,
+    rows: tl.tensor,
+    totals: tl.tuple,
+    used: tl.tensor,
+    wanted: tl.tensor,
+) -> None:
+    """`totals` is each row's sum and squares. A slot that is not `used` gets zeros."""
+    sums, squares = totals[0].to(tl.uint32, bitcast=True), totals[1].to(tl.uint32, bitcast=True)
+    pair = sums.to(tl.uint64) | squares.to(tl.uint64) << 32
+    tl.store(_pair_at(made, row, slot, rows), tl.where(used, pair, 0), wanted)
+
+
+@triton.jit
+def mean_and_gain(sums: tl.tensor, squares: tl.tensor, WIDTH: tl.constexpr, EPSILON: tl.constexpr) -> tuple:
+    """One pass is enough here: folding has centred everything in the sum but the previous norm's own output."""
+    mean = tl.sum(sums, 1, keep_dims=True) * (1.0 / WIDTH)
+    return mean, tl.rsqrt(tl.abs(tl.sum(squares, 1, keep_dims=True) * (1.0 / WIDTH) - mean * mean) + EPSILON)
+
+
+@triton.jit
+def add_skip(
+    x: tl.tensor,
+    skip: tl.tensor,
+    gamma: tl.tensor,
+    made: tl.tensor,
+    layout: tl.tensor,
+    y: tl.tensor,
+    copy: tl.tensor,
+    y_scale: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    PARTS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    EPSILON: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """FCSkip's epilogue as a kernel of its own. x is [PARTS, rows, WIDTH]: the partial sums of the GEMM."""
+    await_own_kernel(DEPENDENT)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, BLOCK)[None, :]
+    live = live_rows(layout, rows)
+    at, inside = row * WIDTH + column, (row < live) & (column < WIDTH)
+    total = tl.load(skip + at, inside, 0).to(tl.float32)
+    product = tl.load(x + at, inside, 0).to(tl.float32)
+    for part in tl.static_range(1, PARTS):
+        product += tl.load(x + part * rows * WIDTH + at, inside, 0).to(tl.float32)
+    if gamma is not None:
+        scale = tl.load(gamma + tl.broadcast_to(column, total.shape), inside, 0)
+        mean, gain = mean_and_gain(total, total * total, WIDTH, EPSILON)
+        total = (total - mean) * gain * scale
+    total += product
+    tl.store(y + at, total, inside)
+    if copy is not None:
+        tl.store(copy + at, as_stored(total, y_scale, column, WIDTH, copy.dtype.element_ty), inside)
+    slot = tl.arange(0, SLOTS)[None, :]
+    totals = tl.sum(total, 1, keep_dims=True), tl.sum(total * total, 1, keep_dims=True)
+    store_statistics(made, row, slot, rows, totals, slot == 0, row < live)

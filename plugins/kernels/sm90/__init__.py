@@ -1,0 +1,1 @@
+"""GEMM and attention in Gluon, for the H100 and H200."""

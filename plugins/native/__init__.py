@@ -1,0 +1,1 @@
+"""The C++ plugin library: building it, and calling it from Python."""
