@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from pipeline import backends
+from pipeline.artifact.loading import Artifact
 from pipeline.artifact.manifest import Manifest
 from pipeline.artifact.signature import Signature
 from pipeline.passes.fusion import fuse_model
@@ -30,9 +31,10 @@ def _signature_of(model: Model) -> Signature:
 class Session:
     """One model, ready to run. It may be shared between threads."""
 
-    def __init__(self, path: str | os.PathLike[str], device: int = 0, *, verified: Manifest | None = None) -> None:
-        """`verified` is the folder's manifest, from a caller that has just checked its checksums."""
-        path = Path(path)
+    def __init__(self, path: str | os.PathLike[str] | Artifact, device: int = 0) -> None:
+        """An engine folder that is loaded already is not read again."""
+        loaded = path if isinstance(path, Artifact) and path.manifest else None
+        path = path.path if isinstance(path, Artifact) else Path(path)
         self.manifest: Manifest | None = None
         self._engine: Executor | cpu.InferenceSession | None
         if path.is_file():
@@ -40,9 +42,10 @@ class Session:
             self._engine = cpu.open_checked(model, optimise=True, name=path)
             self.signature = _signature_of(model)
         else:
-            self.manifest = verified or Manifest.load_verified(path)
+            self.manifest = (loaded.manifest if loaded else None) or Manifest.load_verified(path)
             self.signature = self.manifest.signature
-            self._engine = backends.open_engine(path, self.manifest, cuda.device_at(device))
+            lowered = loaded.model if loaded else None
+            self._engine = backends.open_engine(path, self.manifest, cuda.device_at(device), lowered)
         self._dtypes = {each.name: each.dtype for each in self.signature.inputs}
         check = functools.partial(
             self.signature.require_shapes, profiles=self.manifest.profiles if self.manifest else []

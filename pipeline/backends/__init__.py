@@ -5,6 +5,7 @@ from pathlib import Path
 from pipeline.artifact.manifest import COPIER, DIRECT, LOWERED, RTX, TENSORRT, Manifest
 from pipeline.backends import direct, tensorrt
 from pipeline.passes.io.reading import read_model
+from pipeline.passes.ir.model import Model
 from pipeline.plugins.errors import BertfuseError
 from pipeline.plugins.native import host, library
 from pipeline.runtime import cuda
@@ -26,7 +27,8 @@ def choose(wanted: str) -> tuple[str, str | None]:
     return wanted, None
 
 
-def open_engine(folder: Path, manifest: Manifest, device: cuda.Device) -> Executor:
+def open_engine(folder: Path, manifest: Manifest, device: cuda.Device, lowered: Model | None = None) -> Executor:
+    """`lowered` is the folder's graph, from a caller that has read it already."""
     if manifest.backend != RTX and manifest.arch != device.arch:
         raise BertfuseError(
             f"{folder} was built for {manifest.arch}, but GPU {device.index} ({device.name}) is {device.arch}: "
@@ -37,7 +39,7 @@ def open_engine(folder: Path, manifest: Manifest, device: cuda.Device) -> Execut
         if manifest.backend == DIRECT:
             largest = manifest.signature.shapes_at(*map(max, zip(*manifest.profiles, strict=True)))
             stages = direct.stages_of(
-                read_model(folder / LOWERED), host.Library(folder / library.NAME), device, largest
+                lowered or read_model(folder / LOWERED), host.Library(folder / library.NAME), device, largest
             )
         else:
             stages = [tensorrt.load(folder, manifest, device)]

@@ -34,7 +34,7 @@ class _Answers:
         try:
             with progress_bar() as show:
                 for chunk, answers, cut in self._model.answer_chunks(self._examples):
-                    self.count, self.cut = self.count + len(chunk), self.cut + cut
+                    self.count, self.cut = self.count + len(chunk), self.cut + sum(cut)
                     show(f"{self.count:,} texts", self.count, None)
                     texts = (dict(itertools.zip_longest(names, own)) for own in chunk)
                     yield [own | answer for own, answer in zip(texts, answers, strict=True)]

@@ -53,7 +53,7 @@ def _run(target: Artifact, references: list[tuple[Model, Comparison]]) -> tuple[
     rows_stand_alone = not obstacle and all(map(ops.is_plugin, model.graph.nodes)) and not target.signature.fixed(0)
     runners = [(ModelRunner(reference, rows_stand_alone), comparison) for reference, comparison in references]
     if obstacle is None:
-        with Session(target.path, verified=target.manifest) as session:
+        with Session(target) as session:
             compare(SessionRunner(session.run, target.signature), *runners)
         tapped = functools.partial(_on_plugins, target.path) if has_kernels else layers.on_cpu
         return f"the engine ({cuda.device_at(0).name})", None, model, tapped

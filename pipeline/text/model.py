@@ -18,7 +18,7 @@ from pipeline.artifact.loading import Artifact
 from pipeline.plugins.errors import BertfuseError
 from pipeline.settings import MULTI_LABEL
 from pipeline.text import squad, tasks
-from pipeline.text.batches import Batch, batches_of, count_cut, encode, rows_of, table_of
+from pipeline.text.batches import Batch, batches_of, encode, rows_of, table_of
 from pipeline.text.chunks import Chunk, chunks_of
 from pipeline.text.examples import Example, from_values
 from pipeline.text.runner import longest_text, runner_of
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from tokenizers import Encoding
 
 Text = str | tuple[str, str]
-Answered = tuple[list[tuple[str, ...]], list[Answer], int]  # texts, their answers, and how many of them were cut
+Answered = tuple[list[tuple[str, ...]], list[Answer], list[bool]]  # texts, their answers, and whether each was cut
 _CHUNK_TEXTS = 4096
 _CHUNKS_AHEAD = 2  # one is in the tokenizer's own threads while Python batches the other
 
@@ -39,7 +39,7 @@ class _Prepared:
     texts: list[tuple[str, ...]]
     windows: list[list["Encoding"]]  # each text's encodings, if its answer needs their offsets
     batches: list[Batch]
-    cut: int
+    cut: list[bool]
 
 
 class TextModel:
@@ -77,11 +77,14 @@ class TextModel:
         with self._tokenizing:
             if self.task is Task.SPAN:
                 windows = squad.windows_of(self._tokenizer, chunk.texts, self.longest)
-                encodings, cut = [*itertools.chain(*windows)], 0
+                encodings, cut = [*itertools.chain(*windows)], [False] * len(windows)
             else:
                 offsets = self.task is Task.ENTITIES
                 encodings = encode(self._tokenizer, chunk.texts, self.longest, offsets=offsets)
-                windows, cut = [[each] for each in encodings] if offsets else [], count_cut(encodings, self.longest)
+                windows, cut = (
+                    [[each] for each in encodings] if offsets else [],
+                    [bool(e.overflowing) for e in encodings],
+                )
         batches = batches_of(self._signature, self._runner.profiles, encodings)
         return _Prepared(chunk.wheres, chunk.texts, windows, batches, cut)
 
@@ -114,7 +117,11 @@ class TextModel:
             return [{"embedding": vector} for vector in table]
         return tasks.scores(table) if self.task is Task.SCORE else tasks.classes(table, self._labels, self._multi_label)
 
-    def answer_chunks(self, examples: Iterable[Example]) -> Iterator[Answered]:
+    def answer_chunks(
+        self, examples: Iterable[Example], *, prompt_name: str | None = None, prompt: str | None = None
+    ) -> Iterator[Answered]:
+        if prompt_name is not None or prompt is not None:
+            raise BertfuseError("this model takes no prompt")
         for chunk in self._prepared(examples):
             yield chunk.texts, self._answers(chunk), chunk.cut
 
@@ -122,9 +129,11 @@ class TextModel:
         if isinstance(texts, str):
             raise BertfuseError("the texts must be a list or another iterable: put a single text in a list")
         for chunk in self._prepared(from_values(texts)):
-            if chunk.cut:
+            if any(chunk.cut):
                 where = f"{chunk.wheres[0]} to {chunk.wheres[-1]}"
-                warnings.warn(f"{chunk.cut} of the texts from {where} were cut at {self.longest} tokens", stacklevel=3)
+                warnings.warn(
+                    f"{sum(chunk.cut)} of the texts from {where} were cut at {self.longest} tokens", stacklevel=3
+                )
             yield chunk
 
     def stream(self, texts: Iterable[Text]) -> Iterator[Answer]:

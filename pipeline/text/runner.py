@@ -43,5 +43,5 @@ def runner_of(target: Artifact, longest: int, device: int = 0) -> Iterator[Runne
         name = f"the engine's reference bodies on the CPU, since {obstacle}"
         yield on_cpu(name, as_reference(target.model), longest)
     else:
-        with Session(target.path, device, verified=target.manifest) as session:
+        with Session(target, device) as session:
             yield Runner("the engine", session.run, target.manifest.profiles)

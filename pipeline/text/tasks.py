@@ -20,6 +20,8 @@ Answer = dict[str, Any]
 
 class Task(enum.Enum):
     EMBEDDING = "sentence embedding"
+    SPARSE = "sparse embedding"
+    MULTI_VECTOR = "multi-vector embedding"
     SCORE = "scoring"
     LABEL = "sequence classification"
     ENTITIES = "token classification"
@@ -28,7 +30,7 @@ class Task(enum.Enum):
     @property
     def texts_taken(self) -> int | None:
         """None is either one text or a pair."""
-        return {Task.EMBEDDING: 1, Task.ENTITIES: 1, Task.SPAN: 2}.get(self)
+        return {Task.EMBEDDING: 1, Task.SPARSE: 1, Task.MULTI_VECTOR: 1, Task.ENTITIES: 1, Task.SPAN: 2}.get(self)
 
 
 def task_of(model: Model) -> Task:
