@@ -13,8 +13,8 @@ import torch
 
 from pipeline import BertfuseError, Session
 from pipeline.artifact.inspection import inspect
-from pipeline.artifact.loading import SOURCE
 from pipeline.artifact.saving import save_model
+from pipeline.artifact.source import SOURCE
 from pipeline.passes import fusion
 from pipeline.passes.io import reading, structure
 from pipeline.passes.io.reading import read_model

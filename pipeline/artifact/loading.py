@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from pipeline.artifact import tokenizer
 from pipeline.artifact.manifest import LOWERED, RTX, TOKENIZER, Manifest
 from pipeline.artifact.signature import Signature
+from pipeline.artifact.source import export_of
 from pipeline.passes.io.reading import read_model
 from pipeline.passes.ir.model import Model
 from pipeline.passes.limits.run_cost import read_runnable
@@ -15,14 +16,6 @@ from pipeline.runtime import cuda
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
-
-SOURCE = "bertfuse.source"  # the metadata key of a fused file's export, relative to the file
-
-
-def export_of(model: Model, path: Path) -> Path | None:
-    """The unfused export that the model at this path names. It is only ever read, and only as an ONNX model."""
-    name = model.metadata.get(SOURCE, "")
-    return path.parent / name if name and name.isprintable() and not Path(name).is_absolute() else None
 
 
 @dataclass(frozen=True)

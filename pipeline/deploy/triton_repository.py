@@ -10,9 +10,10 @@ from pathlib import Path
 
 from pipeline import files
 from pipeline.artifact import manifest, tokenizer
-from pipeline.artifact.loading import SOURCE, Artifact
+from pipeline.artifact.loading import Artifact
 from pipeline.artifact.saving import save_model
 from pipeline.artifact.signature import Signature
+from pipeline.artifact.source import SOURCE
 from pipeline.console import say
 from pipeline.deploy.triton_config import config_of, is_plan
 from pipeline.passes import lowering

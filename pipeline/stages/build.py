@@ -11,10 +11,11 @@ from pathlib import Path
 from pipeline import __version__, backends, files
 from pipeline.artifact import manifest, tokenizer
 from pipeline.artifact.inspection import counted
-from pipeline.artifact.loading import SOURCE, Artifact
+from pipeline.artifact.loading import Artifact
 from pipeline.artifact.manifest import DIRECT, RTX, TENSORRT
 from pipeline.artifact.saving import save_model
 from pipeline.artifact.signature import Signature
+from pipeline.artifact.source import SOURCE
 from pipeline.backends import direct, tensorrt
 from pipeline.calibration import gemm_selection
 from pipeline.console import progress_bar, say

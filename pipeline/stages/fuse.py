@@ -6,8 +6,8 @@ from pathlib import Path
 from pipeline import files
 from pipeline.artifact import tokenizer
 from pipeline.artifact.inspection import describe, fusion_lines, leftover_lines, rounding_lines
-from pipeline.artifact.loading import SOURCE, export_of
 from pipeline.artifact.saving import require_onnx_target, save_model
+from pipeline.artifact.source import SOURCE, export_of
 from pipeline.console import say
 from pipeline.passes.fusion import fuse_model, record_of
 from pipeline.passes.io.reading import read_model
