@@ -42,8 +42,8 @@ def _annotate(graph: gs.Graph, probe: Probe) -> None:
             if kind and not any(tensor is output and tensor.shape is not None for output in graph.outputs):
                 tensor.dtype, tensor.shape = kind[0], [None] * len(kind[1])
     for node in filter(ops.is_plugin, graph.nodes):
-        widths = [tensor for role, tensor in ops.operands(node).items() if role in ("x", "skip")]
-        for tensor in [*widths, *([] if ops.is_plugin(node, ops.SpanLogits) else node.outputs)]:
+        has_width = ops.of(node).output is not ops.Output.VALUE_PER_TOKEN
+        for tensor in [*ops.operands_holding(node, ops.Holds.DATA).values(), *(node.outputs if has_width else [])]:
             if kind := probe.samples[0].kinds.get(tensor.name):
                 tensor.shape = [*(tensor.shape or [None] * len(kind[1]))[:-1], kind[1][-1]]
     for tensor in graph.inputs:

@@ -21,7 +21,7 @@ def _layer_roles(graph: gs.Graph) -> dict[int, tuple[int, str]]:
     roles: dict[int, tuple[int, str]] = {}
     layer = 0
     for node in graph.nodes:
-        if ops.is_plugin(node, ops.QKVToContext):
+        if ops.is_plugin(node) and ops.of(node).attends:
             roles |= {id(node): (layer, "attention_self"), id(node.i()): (layer, "attention_self_qkv")}
         elif ops.is_plugin(node, ops.SkipLayerNorm) and (dense := made_by(node.inputs[0], ops.FC)):
             if up := made_by(dense.inputs[0], ops.FC):
@@ -42,7 +42,7 @@ def _fc_inputs(dense: gs.Node) -> list[gs.Tensor]:
 
 
 def _other_role(node: gs.Node) -> str:
-    if ops.is_plugin(node, ops.EmbLayerNorm):
+    if ops.of(node).embeds:
         return "bert_embeddings"
     if not ops.is_plugin(node, ops.FC):
         return node.op.lower()
@@ -56,7 +56,7 @@ def _other_role(node: gs.Node) -> str:
 
 def assign_names(graph: gs.Graph, ledger: Ledger) -> dict[str, Origin]:
     """Returns where each named weight came from."""
-    roles, plugins = _layer_roles(graph), list(filter(ops.is_plugin, graph.nodes))
+    roles, plugins = _layer_roles(graph), ops.plugins_in(graph)
     ends = {tensor.name for tensor in (*graph.inputs, *graph.outputs)}
     named: dict[str, gs.Constant] = {}
     origins: dict[str, Origin] = {}

@@ -9,7 +9,6 @@ import numpy as np
 import onnx
 import onnx.inliner
 import onnx.version_converter
-import onnx_graphsurgeon as gs
 from google.protobuf.message import DecodeError
 
 from pipeline.passes.io import structure, wire
@@ -17,6 +16,7 @@ from pipeline.passes.io.external import DataFiles, mapped
 from pipeline.passes.ir.model import HEAVY_BYTES, Model, Weights, declare
 from pipeline.plugins import ops
 from pipeline.plugins.errors import BertfuseError
+from pipeline.plugins.ops.stored import check, upgrade
 
 MAX_FIELDS = 4_000_000
 _DAMAGE = (
@@ -91,26 +91,11 @@ def _parse(path: Path) -> tuple[onnx.ModelProto, Weights]:
     return model, weights
 
 
-def _check_plugin(node: gs.Node, opset: int) -> None:
-    """Its operands become part of its body's text, and its attributes constants of its kernels."""
-    kind = ops.OPS[node.op]
-    if kind(**{role: gs.Variable("") for role in ops.operands(node)}).attrs["operands"] != node.attrs["operands"]:
-        raise ValueError("its operands are not its op's")
-    for name, default in kind.attributes.items():
-        value = node.attrs.get(name)  # one with no default is optional, and only `build` sets it
-        if not isinstance(value, (gs.Constant | int | float | None) if default is None else type(default)):
-            raise TypeError(f"its {name} is missing, or has another type")
-        if (isinstance(value, str) and not value.isidentifier()) or (name == "num_heads" and value < 1):
-            raise ValueError(f"its {name} has no meaning")
-    if [tensor.shape is not None for tensor in node.outputs] != [True]:
-        raise ValueError("it has not one output, with a shape")
-    kind.function(node.attrs, opset)
-
-
-def _check_plugins(model: Model, path: Path) -> None:
+def _upgrade_plugins(model: Model, path: Path) -> None:
     for node in filter(ops.is_plugin, model.graph.nodes):
         try:
-            _check_plugin(node, model.graph.opset)
+            upgrade(node)
+            check(node, model.graph.opset)
         except (KeyError, ValueError, TypeError, AttributeError) as error:
             raise BertfuseError(
                 f"{path}: '{node.name}' is not a {node.op} node that this release knows ({error})"
@@ -164,5 +149,5 @@ def read_model(path: Path) -> Model:
             skeleton = onnx.version_converter.convert_version(skeleton, opset)
             onnx.helper.set_model_props(skeleton, metadata)
         model = Model.from_proto(skeleton, weights)
-    _check_plugins(model, path)
+    _upgrade_plugins(model, path)
     return model

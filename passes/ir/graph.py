@@ -53,7 +53,7 @@ def redirect(old: gs.Tensor, new: gs.Tensor, nodes: Iterable[gs.Node] | None = N
 
 def change(node: gs.Node, **arguments: object) -> None:
     """Sets operands or attributes of a plugin node. An operand of None is removed."""
-    changed = ops.OPS[node.op](**{**ops.arguments(node), **arguments})
+    changed = ops.of(node)(**{**ops.arguments(node), **arguments})
     inputs, changed.inputs = list(changed.inputs), []
     node.inputs, node.attrs = inputs, changed.attrs
 
@@ -85,7 +85,7 @@ def longest_sequence(graph: gs.Graph) -> int | None:
     """The length that the position table allows, if the embeddings are fused."""
     lengths = []
     for node in graph.nodes:
-        if ops.is_plugin(node, ops.EmbLayerNorm):
+        if ops.is_plugin(node) and "position_embeddings" in ops.operands(node):
             skipped = node.attrs["position_offset"] + (node.attrs["positions"] == "ids")
             lengths.append(ops.operands(node)["position_embeddings"].shape[0] - skipped)
     return min(lengths, default=None)

@@ -74,7 +74,7 @@ class Model:
         functions = {}
         for node, proto in zip(self.graph.nodes, skeleton.graph.node, strict=True):
             if ops.is_plugin(node) and with_body(node):
-                function = ops.OPS[node.op].function(node.attrs, self.graph.opset)
+                function = ops.of(node).function(node.attrs, self.graph.opset)
                 functions[node.op, function.overload] = function
                 proto.overload = function.overload
         skeleton.functions.extend(functions.values())

@@ -4,13 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import onnx_graphsurgeon as gs
 
 from pipeline.passes.ir.graph import tidy
 from pipeline.passes.ir.model import Model
 from pipeline.passes.ir.prepare import lift_constants
 from pipeline.passes.ir.rewrite import rewrite
-from pipeline.passes.lowering import deferral, lookahead, merging, packing, precision, pruning, quantisation
+from pipeline.passes.lowering import deferral, lookahead, merging, packing, precision, pruning, quantisation, residuals
 from pipeline.passes.lowering.folded_weights import FoldedWeights
 from pipeline.plugins import ops
 
@@ -33,21 +32,15 @@ class PluginConfig:
 _EVERYTHING = PluginConfig()
 
 
-def _beyond_limit(node: gs.Node) -> str | None:
-    tensors = {**ops.operands(node), "y": node.outputs[0]}
-    widths = {role: tensor.shape[-1] for role, tensor in tensors.items() if tensor.shape}
-    return ops.OPS[node.op].limit(widths, node.attrs)
-
-
 def restructure(fused: Model, config: PluginConfig = _EVERYTHING) -> Lowered:
     """The engine's nodes, still in FP32 and on padded tokens. Calibration runs this."""
-    beyond = {node.name: why for node in fused.graph.nodes if ops.is_plugin(node) and (why := _beyond_limit(node))}
+    beyond = {node.name: why for node in ops.plugins_in(fused.graph) if (why := ops.of(node).limit(node))}
     model = fused.expanded(lambda node: node.name in beyond or node.op in config.disabled)
     notes = [f"{name} runs as standard nodes: {why}" for name, why in beyond.items()]
     graph = model.graph
     lift_constants(graph)
     fold = FoldedWeights()
-    always = [merging.RULES, deferral.WRITERS]
+    always = [merging.RULES, residuals.SEPARATE, deferral.WRITERS, residuals.REJOIN]
     for rules in always if config.keeps_clamps else [pruning.RULES, *always, deferral.READERS]:
         rewrite(graph, rules, fold=fold)
     return Lowered(model, notes)

@@ -1,19 +1,21 @@
-"""Takes LayerNorm out of the kernels' way by folding it into the GEMMs on either side.
+"""Takes norms out of the kernels' way by folding them into the GEMMs on either side.
 
 With n = (z - mean z) / deviation z, a reader of gamma * n + beta computes W' z / deviation z + b', where W' is
 W * gamma with each row's mean taken away. As n ignores a shift of z, the GEMM that makes z is centred too: then
-z's mean stays small, and one pass over it gives an accurate deviation.
+z's mean stays small, and one pass over it gives an accurate deviation. Both steps hold only for a norm that
+`centres`.
 """
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from pipeline.passes.ir.graph import made_by
-from pipeline.passes.ir.match import any_of, op
-from pipeline.passes.ir.rewrite import feeding, require, rule
+from pipeline.passes.ir.graph import is_used_once, made_by
+from pipeline.passes.ir.match import any_of, op, var
+from pipeline.passes.ir.rewrite import Declined, feeding, require, rule
 from pipeline.passes.lowering.folded_weights import FoldedWeights
 from pipeline.passes.lowering.merging import absorbable
 from pipeline.plugins import ops
+from pipeline.plugins.ops.norms import Norm
 
 
 def centred(values: np.ndarray, *shifts: np.ndarray) -> np.ndarray:
@@ -31,50 +33,63 @@ def shifted(bias: np.ndarray, kernel: np.ndarray, beta: np.ndarray) -> np.ndarra
     return bias + kernel @ beta
 
 
-def _is_normalised(tensor: gs.Tensor) -> bool:
-    """A LayerNorm's output, or the token that pruning picked from one."""
-    if (pool := made_by(tensor, ops.Pool)) and pool.attrs["mode"] == "first":
-        tensor = pool.inputs[0]
-    return made_by(tensor, ops.FinishNorm, ops.SkipLayerNorm, ops.EmbLayerNorm) is not None
+def _picks_first_token(node: gs.Node) -> bool:
+    return ops.is_plugin(node) and ops.reads(node) is ops.Reads.FIRST_TOKEN
 
 
-@rule(op.SkipLayerNorm(op.FC().named("fc")).named("node"))
-def defer(fc: gs.Node, node: gs.Node, y: gs.Variable, graph: gs.Graph, fold: FoldedWeights) -> gs.Node:
+def _centring_norm(node: gs.Node | None) -> Norm | None:
+    """The norm that gives the node's output, if there is one and it takes away the mean."""
+    norm = Norm.of(node) if node is not None and ops.is_plugin(node) and ops.of(node).normalises else None
+    return norm if norm and norm.centres else None
+
+
+def _is_centred(tensor: gs.Tensor) -> bool:
+    """Such a norm's output, or the token that pruning picked from one."""
+    if (maker := made_by(tensor)) and _picks_first_token(maker):
+        maker = made_by(maker.inputs[0])
+    return _centring_norm(maker) is not None
+
+
+def _deferred(tensor: gs.Tensor) -> tuple[gs.Tensor, Norm] | None:
+    """The sum and the norm that give this tensor, if the sum comes with the statistics for a reader to apply it."""
+    node = made_by(tensor, ops.FinishNorm)
+    if node is None or (summing := made_by(node.inputs[0])) is None or not ops.of(summing).writes_statistics:
+        return None
+    return (node.inputs[0], norm) if (norm := _centring_norm(node)) else None
+
+
+@rule(op.Residual(op.FC().named("fc"), var("skip")))
+def absorb_residual(fc: gs.Node, skip: gs.Tensor, y: gs.Variable, graph: gs.Graph, fold: FoldedWeights) -> gs.Node:
     require(absorbable(fc, graph), "the FC stands for itself")
     require(y.shape[-1] % 8 == 0, "the statistics after its rows would not be aligned")
-    linear, norm = ops.operands(fc), ops.arguments(node)
-    require(_is_normalised(norm["skip"]), "its skip may have a mean too large for one-pass statistics")
-    skip, shifts = {"skip": norm["skip"]}, []
-    if earlier := made_by(norm["skip"], ops.FinishNorm):
-        before = ops.arguments(earlier)
-        skip, shifts = (
-            {"skip": before["x"], "skip_gamma": before["gamma"], "epsilon": before["epsilon"]},
-            [before["beta"]],
-        )
-    own_norm = gs.Constant("own_norm", np.stack([norm["gamma"].values, norm["beta"].values]))
+    require(_is_centred(skip), "its skip may have a mean too large for one-pass statistics")
+    if not is_used_once(graph, y) or (norm := _centring_norm(y.outputs[0])) is None:
+        raise Declined("a reader of the sum would notice that it is centred")
+    linear, skip_arguments, shifts = ops.operands(fc), {"skip": skip}, []
+    if deferred := _deferred(skip):
+        earlier_sum, earlier = deferred
+        skip_arguments = {"skip": earlier_sum, "skip_gamma": earlier.gamma, **earlier.attributes}
+        shifts = [earlier.beta]
+    own_norm = gs.Constant("own_norm", np.stack([norm.gamma.values, norm.beta.values]))
     weights = {"kernel": fold(centred, linear["kernel"]), "bias": fold(centred, linear["bias"], *shifts)}
-    summing = ops.FCSkip(x=linear["x"], **weights, **skip, own_norm=own_norm)
-    total = feeding(summing, f"{y.name}@sum", y.dtype, y.shape)
-    finishing = ops.FinishNorm(x=total, gamma=norm["gamma"], beta=norm["beta"], epsilon=norm["epsilon"])
-    summing.name, finishing.name = node.name, f"finish {node.name}"
-    return finishing
+    return ops.FCSkip(x=linear["x"], **weights, **skip_arguments, own_norm=own_norm)
 
 
-@rule(any_of([ops.FC.name, ops.FCQKVToContext.name], op.FinishNorm().named("earlier")).named("node"))
-def read_deferred(earlier: gs.Node, node: gs.Node, fold: FoldedWeights) -> gs.Node:
-    given, norm = ops.arguments(node), ops.arguments(earlier)
-    given["bias"] = fold(shifted, given["bias"], given["kernel"], norm["beta"])
-    given |= {"x": norm["x"], "kernel": fold(scaled, given["kernel"], norm["gamma"]), "epsilon": norm["epsilon"]}
-    return ops.NormFC(**given) if ops.is_plugin(node, ops.FC) else ops.FCQKVToContext(**{**given, "normalizes": 1})
+@rule(any_of([ops.FC.name, ops.FCQKVToContext.name], var("x")).named("node"))
+def absorb_norm(x: gs.Tensor, node: gs.Node, fold: FoldedWeights) -> gs.Node | None:
+    if (deferred := _deferred(x)) is None:
+        return None
+    (total, norm), arguments = deferred, ops.arguments(node)
+    arguments["bias"] = fold(shifted, arguments["bias"], arguments["kernel"], norm.beta)
+    arguments |= {"x": total, "kernel": fold(scaled, arguments["kernel"], norm.gamma), **norm.attributes}
+    return ops.FCQKVToContext(**{**arguments, "normalizes": 1}) if ops.of(node).attends else ops.NormFC(**arguments)
 
 
 def _only_unpacked(norm: gs.Node) -> bool:
     """Or read at the first token, which needs no pass over all the others."""
     readers = norm.outputs[0].outputs
     others = [node for node in readers if not ops.is_plugin(node, ops.Unpack)]
-    return len(others) < len(readers) and all(
-        ops.is_plugin(node, ops.Pool) and node.attrs["mode"] == "first" for node in others
-    )
+    return len(others) < len(readers) and all(map(_picks_first_token, others))
 
 
 @rule(op.Pool(op.FinishNorm().named("norm")).named("pool"))
@@ -91,5 +106,5 @@ def finish_while_unpacking(norm: gs.Node) -> gs.Node:
 
 
 # In two rounds, so that an FC before a norm is absorbed before it could be folded.
-WRITERS, READERS = [defer], [read_deferred]
+WRITERS, READERS = [absorb_residual], [absorb_norm]
 AFTER_PACKING = [finish_after_pooling, finish_while_unpacking]

@@ -8,8 +8,6 @@ from pipeline.passes.ir.rewrite import Declined, feeding, require
 from pipeline.plugins import ops
 from pipeline.plugins.dtypes import INT32, PRECISIONS, TENSOR_TYPES, dtype_of
 
-_ATTENTIONS = (ops.QKVToContext, ops.FCQKVToContext)
-_DATA_ROLES = ("x", "qkv", "skip")
 _ELEMENTWISE = frozenset(
     "Abs Add Cast Clip Div Elu Erf Exp Gelu HardSigmoid HardSwish Identity LeakyRelu Log Max Min Mish Mul Neg Pow "  # noqa: SIM905
     "Reciprocal Relu Selu Sigmoid Softplus Sqrt Sub Tanh".split()
@@ -42,17 +40,21 @@ def _trace(graph: gs.Graph, embedding: gs.Node, mask: gs.Tensor) -> tuple[list[g
             continue
         y = node.outputs[0]
         if ops.is_plugin(node):
-            operands = ops.operands(node)
-            whole = all((t.name in packed) == (role in _DATA_ROLES) for role, t in operands.items())
+            op, operands, data = ops.of(node), ops.operands(node), ops.operands_holding(node, ops.Holds.DATA)
+            whole = all((t.name in packed) == (role in data) for role, t in operands.items())
             require(whole, f"'{node.name}' also reads tokens from elsewhere")
-            if ops.is_plugin(node, *_ATTENTIONS, ops.Pool) and node.attrs.get("mode") != "first":
+            if ops.reads(node) is ops.Reads.UNMASKED_TOKENS:
                 require(operands.get("mask") is mask, f"'{node.name}' reads padded positions")
-            ends = not ops.is_plugin(node, ops.SpanLogits) or _ends_the_graph(y)
-            require(ends, f"the logits of '{node.name}' are read at padded positions")
-            nodes += [] if ops.is_plugin(node, ops.Normalize) else [node]
+            require(not op.unpacks or _ends_the_graph(y), f"the logits of '{node.name}' are read at padded positions")
+            if op.takes("layout"):
+                nodes.append(node)
+            else:  # it works on the unused rows too, which is harmless if it keeps to each row
+                require(ops.is_token_wise(node), f"'{node.name}' cannot work on packed tokens")
+            stays_packed = not op.unpacks and op.output is not ops.Output.ROW_PER_SEQUENCE
         else:
             require(_treats_tokens_alone(node, packed), f"the {node.op} node '{node.name}' may read padded positions")
-        if not ops.is_plugin(node, ops.Pool, ops.SpanLogits):
+            stays_packed = True
+        if stays_packed:
             packed[y.name] = y
     outputs = [tensor for tensor in packed.values() if is_output(graph, tensor)]
     for tensor in outputs:
@@ -73,8 +75,8 @@ def _width(tensor: gs.Tensor) -> int | None:
 
 def remove_padding(graph: gs.Graph) -> str | None:
     """Returns what stands in the way, if there is padding and it has to stay."""
-    embeddings = [node for node in graph.nodes if ops.is_plugin(node, ops.EmbLayerNorm)]
-    attentions = [ops.operands(node) for node in graph.nodes if ops.is_plugin(node, *_ATTENTIONS)]
+    embeddings = [node for node in ops.plugins_in(graph) if ops.of(node).embeds]
+    attentions = [ops.operands(node) for node in ops.plugins_in(graph) if ops.of(node).attends]
     masks = [operands["mask"] for operands in attentions if "mask" in operands]
     if attentions and not masks:
         return None
@@ -85,7 +87,7 @@ def remove_padding(graph: gs.Graph) -> str | None:
     except Declined as obstacle:
         return str(obstacle)
 
-    pack = ops.Pack(mask=masks[0], keep_first=int(any(node.attrs.get("mode") == "first" for node in nodes)))
+    pack = ops.Pack(mask=masks[0], keep_first=int(any(ops.reads(node) is ops.Reads.FIRST_TOKEN for node in nodes)))
     layout = feeding(pack, "token layout", INT32, [None, None])
     graph.nodes.append(pack)
     for node in nodes:

@@ -29,7 +29,7 @@ def narrow(graph: gs.Graph, dtype: np.dtype, keep_vectors: bool = False) -> None
     """Casts stand wherever a plugin meets anything else. Kernels take biases and norms' weights in FP32."""
     if dtype == FLOAT32:
         return
-    plugins = list(filter(ops.is_plugin, graph.nodes))
+    plugins = ops.plugins_in(graph)
     tensors = {tensor.name: tensor for node in plugins for tensor in (*node.inputs, *node.outputs)}
     for tensor in tensors.values():
         users = [node for node in tensor.outputs if ops.is_plugin(node) and not _is_mask(tensor, node)]
@@ -54,7 +54,7 @@ def narrow(graph: gs.Graph, dtype: np.dtype, keep_vectors: bool = False) -> None
 
 
 def _is_mask(tensor: gs.Tensor, node: gs.Node) -> bool:
-    return ops.operands(node).get("mask") is tensor
+    return any(mask is tensor for mask in ops.operands_holding(node, ops.Holds.MASK).values())
 
 
 def cast_unsupported_inputs(graph: gs.Graph) -> None:
@@ -76,15 +76,15 @@ def cast_on_plugin(x: gs.Variable, y: gs.Variable, graph: gs.Graph) -> gs.Node:
     require(
         between_floats and (maker or (y.outputs and all(map(ops.is_plugin, y.outputs)))), "it is not next to a plugin"
     )
-    if maker is None or not ops.is_plugin(maker, *ops.GIVING_RESULTS) or len(x.outputs) > 1 or is_output(graph, x):
+    if maker is None or not ops.of(maker).gives_results or len(x.outputs) > 1 or is_output(graph, x):
         y.shape = x.shape = [*y.shape[:-1], x.shape[-1] or y.shape[-1]]
         require(isinstance(x.shape[-1], int), "its width is not fixed")
         return ops.Unpack(x=x)
-    given = ops.arguments(maker)
-    if "fill" in given:
-        given["fill"] = float(ml_dtypes.finfo(dtype_of(y)).min)
+    arguments = ops.arguments(maker)
+    if "fill" in arguments:
+        arguments["fill"] = float(ml_dtypes.finfo(dtype_of(y)).min)
     y.shape = [*y.shape[:-1], x.shape[-1] if isinstance(x.shape[-1], int) else y.shape[-1]]
-    node = ops.OPS[maker.op](**given)
+    node = ops.of(maker)(**arguments)
     node.name = maker.name
     return node
 

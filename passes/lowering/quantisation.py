@@ -15,7 +15,6 @@ from pipeline.passes.lowering.folded_weights import FoldedWeights
 from pipeline.plugins import ops
 from pipeline.plugins.dtypes import FLOAT8, FLOAT32, INT8, INT32, PRECISIONS, dtype_of
 
-_GEMMS = (ops.FC, ops.NormFC, ops.FCSkip, ops.FCQKVToContext)
 _LARGEST = {FLOAT8: 448, INT8: 127}
 _HEADROOM = 2  # for values beyond the calibration's. In a float format it costs no precision.
 _SMOOTHING = 0.7  # how much of the spread between an input's channels moves into the weights
@@ -32,14 +31,15 @@ class Quantisation:
 
 def _is_candidate(node: gs.Node, graph: gs.Graph) -> bool:
     x, (n, k) = node.inputs[0], ops.operands(node)["kernel"].shape
-    residual = made_by(x, ops.EmbLayerNorm, ops.FCSkip)
-    private = made_by(x, *_GEMMS, ops.FinishNorm) and is_used_once(graph, x)
-    return bool(residual or private) and len(x.shape) == 3 and n >= _NARROWEST and k % 16 == 0
+    if (maker := made_by(x)) is None or not ops.of(maker).writes_8_bits:
+        return False
+    spoils_no_reader = ops.of(maker).writes_residual or is_used_once(graph, x)
+    return spoils_no_reader and len(x.shape) == 3 and n >= _NARROWEST and k % 16 == 0
 
 
 def candidates(graph: gs.Graph) -> list[gs.Node]:
     """The GEMMs over all tokens whose input a plugin can write in 8 bits."""
-    return [node for node in graph.nodes if ops.is_plugin(node, *_GEMMS) and _is_candidate(node, graph)]
+    return [node for node in ops.plugins_in(graph) if ops.of(node).reads_8_bits and _is_candidate(node, graph)]
 
 
 def _fp8_scale(extent: np.ndarray, trained: bool) -> np.ndarray:
@@ -52,8 +52,8 @@ def _with_headroom(extent: np.ndarray) -> np.ndarray:
     return np.stack([np.minimum(lowest, lowest * _HEADROOM), np.maximum(highest, highest * _HEADROOM)])
 
 
-def _int8_grid(extent: np.ndarray, kernel: np.ndarray, trained: bool, centred: bool) -> np.ndarray:
-    """Each channel's factor, then each one's offset.
+def _int8_scale_zero_point(extent: np.ndarray, kernel: np.ndarray, trained: bool, centred: bool) -> np.ndarray:
+    """Each channel's scale, then each one's zero point: x * scale + zero point is what gets rounded.
 
     One step for all channels would have to span the few that hold outliers. A step of its own for each would give
     the weights those outliers instead. So the steps go part of the way, as in SmoothQuant.
@@ -92,15 +92,16 @@ def _to_fp8(node: gs.Node, scale: gs.Constant, fold: FoldedWeights) -> None:
     change(node, kernel=fold(fp8, kernel), x_scale=scale, kernel_scale=steps)
 
 
-def _to_int8(node: gs.Node, grid: gs.Constant) -> None:
-    """The grid's factors go into the kernel, and its offsets into the bias."""
-    operands, (factors, offsets) = ops.operands(node), grid.values.reshape(2, -1)
-    smoothed = operands["kernel"].values / factors
+def _to_int8(node: gs.Node, scale_zero_point: gs.Constant) -> None:
+    """The input's scales go into the kernel, and its zero points into the bias."""
+    operands, (scales, zero_points) = ops.operands(node), scale_zero_point.values.reshape(2, -1)
+    smoothed = operands["kernel"].values / scales
     steps = _steps(smoothed, INT8)
     kernel = _rounded(smoothed, steps, INT8)
-    bias = operands["bias"].values - steps * (kernel @ offsets.astype(np.float64))
+    bias = operands["bias"].values - steps * (kernel @ zero_points.astype(np.float64))
     weights = {"kernel": kernel.view(INT32), "kernel_scale": steps, "bias": bias.astype(FLOAT32)}
-    change(node, x_grid=grid, **{role: gs.Constant(f"{node.name}_{role}", values) for role, values in weights.items()})
+    constants = {role: gs.Constant(f"{node.name}_{role}", values) for role, values in weights.items()}
+    change(node, x_scale_zero_point=scale_zero_point, **constants)
 
 
 def quantise(graph: gs.Graph, chosen: Quantisation) -> None:
@@ -113,39 +114,40 @@ def quantise(graph: gs.Graph, chosen: Quantisation) -> None:
             _to_fp8(node, ops.operands(maker)["y_scale"], fold)
             graph.opset = max(graph.opset, ops.OPSET_WITH_FP8)
             continue
-        if "y_grid" not in ops.operands(maker):
-            # The readers of a sum multiply by its gain, which would also multiply an offset.
-            kernel, is_sum = ops.operands(node)["kernel"].values, ops.is_plugin(maker, ops.FCSkip)
-            if ops.is_plugin(maker, ops.FCQKVToContext) and not chosen.trained:
+        if "y_scale_zero_point" not in ops.operands(maker):
+            # The readers of a sum multiply by its gain, which would also multiply a zero point.
+            kernel, is_sum = ops.operands(node)["kernel"].values, ops.of(maker).writes_statistics
+            if ops.of(maker).attends and not chosen.trained:
                 extent = _with_headroom(extent)  # a mean over fewer tokens than in the examples is larger
-            change(maker, y_grid=gs.Constant(f"{node.name}_x_grid", _int8_grid(extent, kernel, chosen.trained, is_sum)))
-        _to_int8(node, ops.operands(maker)["y_grid"])
+            values = _int8_scale_zero_point(extent, kernel, chosen.trained, is_sum)
+            change(maker, y_scale_zero_point=gs.Constant(f"{node.name}_x_scale_zero_point", values))
+        _to_int8(node, ops.operands(maker)["y_scale_zero_point"])
 
 
 def _gives_padded_tokens(node: gs.Node, graph: gs.Graph, is_packed: bool) -> bool:
     """To the caller or to standard nodes."""
     y = node.outputs[0]
     if is_packed:
-        leaves = ops.is_plugin(node, ops.Unpack, ops.SpanLogits) and "layout" in ops.operands(node)
+        leaves = ops.of(node).unpacks and "layout" in ops.operands(node)
     else:
         leaves = not is_read_only_by(graph, y, filter(ops.is_plugin, y.outputs))
     return leaves and len(node.inputs[0].shape) == 3 and dtype_of(y) in PRECISIONS.values()
 
 
 def spread_nan(graph: gs.Graph) -> None:
-    """In INT8, a sequence's results must all be NaN if one token's are: see kernels/spreading.py."""
-    plugins = list(filter(ops.is_plugin, graph.nodes))
+    """In INT8, a sequence's results must all be NaN if one token's are: see kernels/common/spreading.py."""
+    plugins = ops.plugins_in(graph)
     if not any(ops.eight_bits_of(node, "x") == INT8 for node in plugins):
         return
-    is_packed = any(ops.is_plugin(node, ops.Pack) for node in plugins)
-    for node in (node for node in plugins if ops.is_plugin(node, *ops.GIVING_RESULTS)):
-        if ops.is_plugin(node, ops.Pool) or _gives_padded_tokens(node, graph, is_packed):
+    is_packed = ops.layout_of(graph) is not None
+    for node in (node for node in plugins if ops.of(node).gives_results):
+        if ops.of(node).output is ops.Output.ROW_PER_SEQUENCE or _gives_padded_tokens(node, graph, is_packed):
             change(node, spreads_nan=1)
 
 
 def decode_weights(graph: gs.Graph) -> None:
     """For the reference bodies, which take the 8-bit values as FP32."""
-    for node in filter(ops.is_plugin, graph.nodes):
+    for node in ops.plugins_in(graph):
         dtype = ops.eight_bits_of(node, "x")
         if dtype is not None and (kernel := ops.operands(node)["kernel"]).values.dtype == INT32:
             kernel.values = kernel.values.view(dtype).astype(FLOAT32)

@@ -25,18 +25,18 @@ def _architecture(model: Model) -> Description:
                 operands["kernel"].shape[0],
                 operands["kernel"].shape[1] * (4 if "kernel_scale" in operands else 1),
             )
-        if ops.is_plugin(node, ops.EmbLayerNorm):
+        if ops.of(node).embeds:
             width = operands["word_embeddings"].shape[1]
             found |= {"vocabulary": operands["word_embeddings"].shape[0], "embedding_size": width}
             found["positions"] = "input" if "position_ids" in operands else node.attrs["positions"]
-        elif "num_heads" in node.attrs:
+        elif ops.of(node).attends:
             heads = node.attrs["num_heads"]
             hidden = depth if "kernel" in operands else width  # `build` may pad the heads
             found |= {"layers": found.get("layers", 0) + 1, "hidden_size": hidden, "heads": heads}
             found |= {"head_size": hidden // heads, "relative_bias": "relative_bias" in operands}
         elif node.name.endswith("intermediate_dense"):
             found |= {"intermediate_size": width, "activation": node.attrs["activation"]}
-        elif ops.is_plugin(node, ops.Pool):
+        elif ops.of(node).output is ops.Output.ROW_PER_SEQUENCE:
             found["pooling"] = node.attrs["mode"]
     return found
 

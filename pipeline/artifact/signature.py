@@ -81,9 +81,9 @@ class Signature:
 
     @staticmethod
     def of(graph: gs.Graph) -> "Signature":
-        unpacking = [(t.name, node) for t in graph.outputs if (node := made_by(t, ops.Unpack, ops.SpanLogits))]
+        unpacking = [(t.name, node) for t in graph.outputs if (node := made_by(t)) and ops.of(node).unpacks]
         unpadded = [name for name, node in unpacking if "layout" in ops.operands(node)]
-        packs = all(map(ops.is_plugin, graph.nodes)) and any(ops.is_plugin(node, ops.Pack) for node in graph.nodes)
+        packs = all(map(ops.is_plugin, graph.nodes)) and ops.layout_of(graph) is not None
         outputs = [tensor.name for tensor in graph.outputs]
         return Signature(list(map(_describe, graph.inputs)), outputs, longest_sequence(graph), unpadded, packs)
 

@@ -12,6 +12,7 @@ from pipeline.passes.ir.model import Model, constants
 from pipeline.plugins import ops
 from pipeline.plugins.dtypes import FLOAT32
 from pipeline.plugins.errors import BertfuseError, require_format
+from pipeline.plugins.ops.stored import lasting_attributes
 
 FORMAT = 2
 
@@ -29,7 +30,7 @@ class Calibration:
 
 
 def digest_of(fused: Model) -> str:
-    digest = hashlib.sha256(repr([(node.op, sorted(node.attrs.items())) for node in fused.graph.nodes]).encode())
+    digest = hashlib.sha256(repr([(node.op, lasting_attributes(node)) for node in fused.graph.nodes]).encode())
     for tensor in sorted(constants(fused.graph), key=lambda tensor: tensor.name):
         digest.update(np.ascontiguousarray(tensor.values).data)
     return digest.hexdigest()

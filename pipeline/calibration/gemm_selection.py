@@ -61,7 +61,7 @@ def _trained_ranges(fused: Model) -> dict[str, np.ndarray]:
     """By the names of the lowered graph, where an FC may have become part of the node that reads it."""
     given, ranges = trained.input_ranges(fused), {}
     for node in (node for node in fused.graph.nodes if node.name in given):
-        readers = [each for each in node.outputs[0].outputs if ops.is_plugin(each, ops.SkipLayerNorm, ops.QKVToContext)]
+        readers = [each for each in node.outputs[0].outputs if ops.is_plugin(each) and not ops.of(each).is_gemm]
         for each in (node, *(reader for reader in readers if reader.inputs[0] is node.outputs[0])):
             ranges[each.name] = np.array(given[node.name], FLOAT32)[:, None]
     return ranges
@@ -79,7 +79,7 @@ def choose_gemms(fused: Model, settings: Settings, show: measuring.Show, model: 
     if is_trained := uses_trained_ranges(fused, settings):
         ranges = _trained_ranges(fused)
         remark = "The ranges are the model's own. With no examples, the guard did not run: --calib calibrates afresh."
-        gemms = [node.name for node in model.graph.nodes if ops.is_plugin(node) and "kernel" in ops.operands(node)]
+        gemms = [node.name for node in ops.plugins_in(model.graph) if ops.of(node).is_gemm]
         if unclamped := [name for name in gemms if name in ranges and name not in work]:
             remark += f"\nThese cannot run in 8 bits, so their inputs are not clamped: {', '.join(unclamped)}."
     else:

@@ -61,14 +61,18 @@ def _profiles(model: Model, settings: Settings) -> list[tuple[int, int]]:
     lengths = _sizes(settings.sequence_length, signature.fixed(1), min(longest, DEFAULT_SEQUENCE), "-s")
     if lengths[-1] > longest:
         raise BertfuseError(f"-s {lengths[-1]} is too long: this model ends at {longest} tokens")
-    widths = [node.outputs[0].shape[-1] for node in model.graph.nodes if ops.is_plugin(node, ops.FC, ops.EmbLayerNorm)]
+    widths = [
+        node.outputs[0].shape[-1]
+        for node in ops.plugins_in(model.graph)
+        if ops.of(node).output is ops.Output.ROW_PER_TOKEN
+    ]
     if batches[-1] * lengths[-1] > (most := MAX_ELEMENTS // max(widths, default=1)):
         raise BertfuseError(f"-b {batches[-1]} -s {lengths[-1]} is too large: this model takes {most} tokens at a time")
     return list(itertools.product(batches, lengths))
 
 
 def _hidden_size(fused: Model) -> int:
-    attentions = (node for node in fused.graph.nodes if ops.is_plugin(node, ops.QKVToContext))
+    attentions = (node for node in ops.plugins_in(fused.graph) if ops.of(node).attends)
     return max((node.outputs[0].shape[-1] for node in attentions), default=0)
 
 

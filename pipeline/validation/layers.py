@@ -46,17 +46,18 @@ def by_layer(model: Model, run: Run, reference: Model, feed: Feed, least_cosine:
     model, reference = model.copy(), reference.copy()
     theirs = reference.graph.tensors()
     ours = [y for node in model.graph.nodes for y in node.outputs if made_by(y) and original_name(y) in theirs]
-    layouts = [node.outputs[0] for node in model.graph.nodes if ops.is_plugin(node, ops.Pack)]
-    model.graph.outputs += [tensor for tensor in (*ours, *layouts) if not is_output(model.graph, tensor)]
+    layout = ops.layout_of(model.graph)
+    model.graph.outputs += [tensor for tensor in (*ours, layout) if tensor and not is_output(model.graph, tensor)]
     reference.graph.outputs = [theirs[name] for name in dict.fromkeys(map(original_name, ours))]
     for tensor in reference.graph.outputs:
         tensor.dtype = tensor.dtype or np.float32
     found, wanted = run(model, feed.arrays), on_cpu(reference, feed.arrays)
     for tensor in ours:
         node, values = tensor.inputs[0], found[tensor.name]
-        masked = "layout" in ops.operands(node) and not ops.is_plugin(node, ops.Pool)
-        if ops.is_plugin(node, ops.FCSkip):
+        op, own_layout = ops.of(node), ops.operands(node).get("layout")
+        masked = own_layout is not None and op.output is not ops.Output.ROW_PER_SEQUENCE
+        if op.writes_statistics:
             values = _finished(values, node.attrs["own_norm"].values)
-        if masked and not ops.is_plugin(node, ops.Unpack, ops.SpanLogits):
-            values = _unpacked(values, found[layouts[0].name])
+        if own_layout is not None and masked and not op.unpacks:
+            values = _unpacked(values, found[own_layout.name])
         yield judge(node.name, feed, values, wanted[original_name(tensor)], least_cosine, masked)

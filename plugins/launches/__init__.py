@@ -1,5 +1,6 @@
 """Plans a plugin node: the shapes that it demands and gives, and its launches."""
 
+import pkgutil
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -8,26 +9,15 @@ import onnx_graphsurgeon as gs
 from pipeline.plugins import ops
 from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.dtypes import dtype_of
-from pipeline.plugins.launches import attention, gemm, tiles, tokens
+from pipeline.plugins.launches import tiles, tokens
 from pipeline.plugins.launches.call import Call
 from pipeline.plugins.launches.parts import parts_of
+from pipeline.plugins.ops.traits import Holds, Op, Output
 from pipeline.plugins.plan import Buffer, Code, Expr, Launch, Place, Plan, Size
 
-_PLANNERS: dict[str, Callable[[Call], list[Launch]]] = {
-    ops.EmbLayerNorm.name: tokens.embedding,
-    ops.QKVToContext.name: attention.attention,
-    ops.SkipLayerNorm.name: tokens.skip_layer_norm,
-    ops.FC.name: gemm.fc,
-    ops.Pool.name: tokens.pool,
-    ops.Normalize.name: tokens.normalize,
-    ops.SpanLogits.name: tokens.unpack,
-    ops.Pack.name: tokens.pack,
-    ops.Unpack.name: tokens.unpack,
-    ops.FCQKVToContext.name: attention.fc_attention,
-    ops.FCSkip.name: gemm.fc_skip,
-    ops.NormFC.name: gemm.fc,
-    ops.FinishNorm.name: tokens.skip_layer_norm,
-}
+
+def _planner(op: Op) -> Callable[[Call], list[Launch]]:
+    return pkgutil.resolve_name(f"{__name__}.{op.launch}")
 
 
 def _dimension(index: int, axis: int) -> Expr:
@@ -36,24 +26,35 @@ def _dimension(index: int, axis: int) -> Expr:
 
 def _shapes(node: gs.Node, max_sequence: int) -> tuple[list[tuple[Size, ...]], tuple[Size, ...]]:
     """The shape of each input and of the output, in terms of the first input's leading dimensions."""
-    operands, y = ops.operands(node), node.outputs[0]
-    has_width = not ops.is_plugin(node, ops.EmbLayerNorm, ops.Pack)
+    op, y = ops.of(node), node.outputs[0]
+    has_width = op.operands[0].holds is Holds.DATA
     leading = tuple(_dimension(0, axis) for axis in range(len(node.inputs[0].shape) - has_width))
     layout = (*leading[:1], leading[1] * 2 + tokens.LAYOUT_HEADER) if len(leading) == 2 else ()
+    holds = {operand.role: operand.holds for operand in op.operands}
 
     def demanded(index: int, role: str, tensor: gs.Tensor) -> tuple[Size, ...]:
-        if role in ("token_type_ids", "position_ids"):  # one row, or one for each sequence
-            return ((leading[0] - 1) * (_dimension(index, 0) > 1) + 1, leading[1])
-        if role in ("input_ids", "mask", "layout"):
-            return layout if role == "layout" else leading
-        return (*leading, tensor.shape[-1]) if role in ("x", "qkv", "skip") else tuple(tensor.shape)
+        match holds[role]:
+            case Holds.DATA:
+                return (*leading, tensor.shape[-1])
+            case Holds.IDS | Holds.MASK:
+                return leading
+            case Holds.BROADCAST_IDS:
+                return ((leading[0] - 1) * (_dimension(index, 0) > 1) + 1, leading[1])
+            case Holds.LAYOUT:
+                return layout
+            case Holds.WEIGHTS:
+                return tuple(tensor.shape)
 
-    if ops.is_plugin(node, ops.Pack):  # its kernel holds a whole sequence, so a longer one is refused
-        return [(leading[0], leading[1].min(max_sequence))], layout
-    inputs = [demanded(index, role, tensor) for index, (role, tensor) in enumerate(operands.items())]
-    if ops.is_plugin(node, ops.SpanLogits):
-        return inputs, leading
-    return inputs, (*(leading[:1] if ops.is_plugin(node, ops.Pool) else leading), y.shape[-1])
+    inputs = [demanded(index, role, tensor) for index, (role, tensor) in enumerate(ops.operands(node).items())]
+    match op.output:
+        case Output.ROW_PER_TOKEN:
+            return inputs, (*leading, y.shape[-1])
+        case Output.ROW_PER_SEQUENCE:
+            return inputs, (leading[0], y.shape[-1])
+        case Output.VALUE_PER_TOKEN:
+            return inputs, leading
+        case Output.LAYOUT:  # its kernel holds a whole sequence, so a longer one is refused
+            return [(leading[0], leading[1].min(max_sequence))], layout
 
 
 def _announced(node: gs.Node) -> bool:
@@ -81,7 +82,7 @@ def plan_of(
     call = Call(
         given, y.values, y.copy, node.attrs, target, max_rows, max_sequence, statistics, choose, _announced(node)
     )
-    launches = _PLANNERS[node.op](call)
-    if node.attrs.get("spreads_nan") and not ops.is_plugin(node, ops.Pool):
+    launches = _planner(op := ops.of(node))(call)
+    if node.attrs.get("spreads_nan") and op.output is not Output.ROW_PER_SEQUENCE:  # pooling does it itself
         launches += tokens.spread_nan(call)
     return Plan([part.whole for part in parts.values()], y.whole, launches)

@@ -20,10 +20,10 @@ def attach_kernels(
     choose: tiles.Choose = tiles.fastest,
 ) -> None:
     """Compiles each plugin node's kernels for shapes up to these sizes, and stores them in its attributes."""
-    plans = [(node, plan_of(node, target, batch, sequence, choose)) for node in graph.nodes if ops.is_plugin(node)]
+    plans = [(node, plan_of(node, target, batch, sequence, choose)) for node in ops.plugins_in(graph)]
     binaries = compile_all((job_of(launch, target) for _, plan in plans for launch in plan.launches), progress)
     for node, plan in plans:
         node.attrs |= {name: gs.Constant(name, values) for name, values in encode(plan, binaries, target).items()}
         node.attrs |= {"plugin_version": ops.PLUGIN_VERSION, "plugin_namespace": ops.DOMAIN}
-        if ops.is_plugin(node, ops.FCSkip) or ops.eight_bits_of(node, "y") is not None:  # see launches/parts.py
+        if ops.of(node).writes_statistics or ops.eight_bits_of(node, "y") is not None:  # see launches/parts.py
             node.outputs[0].shape = [None] * len(plan.output.shape)

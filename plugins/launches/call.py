@@ -6,6 +6,7 @@ from typing import Any
 
 from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.launches.tiles import Choose
+from pipeline.plugins.ops.attention import Attention
 from pipeline.plugins.plan import Buffer, Expr, Launch
 
 
@@ -18,17 +19,22 @@ class Call:
     target: Architecture
     max_rows: int  # in any profile: variants for larger shapes are left out
     max_sequence: int
-    statistics: Mapping[str, Buffer]  # of the operands, or of `y`, that are a deferred LayerNorm's sum
+    statistics: Mapping[str, Buffer]  # of the operands, or of `y`, that are a deferred norm's sum
     choose: Choose
     early: bool  # whether an earlier plugin has waited for the weights and the layout
+
+    @property
+    def attention(self) -> Attention:
+        """Of an op that attends."""
+        return Attention.described(self.inputs, self.attributes, self.y.width)
 
     def buffers(self, *roles: str) -> dict[str, Buffer | None]:
         """Kernel arguments named after roles. An absent operand is None, and its code is compiled out."""
         return {role: self.inputs.get(role) for role in roles}
 
     def scale_for(self, y: Buffer | None) -> Buffer | None:
-        """The `y_scale` of a kernel that writes this buffer: see kernels/eight_bits.py."""
-        return self.inputs.get("y_grid") or self.inputs["y_scale"] if y and y.dtype.itemsize == 1 else None
+        """The `y_scale` of a kernel that writes this buffer: see kernels/common/quantising.py."""
+        return self.inputs.get("y_scale_zero_point") or self.inputs["y_scale"] if y and y.dtype.itemsize == 1 else None
 
     def changed(self, y: Buffer | None = None, **inputs: Buffer) -> "Call":
         return replace(self, inputs={**self.inputs, **inputs}, y=y or self.y)

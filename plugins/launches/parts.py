@@ -16,7 +16,7 @@ class Parts:
 
     whole: Buffer
     values: Buffer
-    statistics: Buffer | None = None  # of a deferred LayerNorm's sum: see kernels/statistics.py
+    statistics: Buffer | None = None  # of a deferred norm's sum: see kernels/common/statistics.py
     copy: Buffer | None = None  # in 8 bits, of values that are a residual too
 
 
@@ -25,17 +25,17 @@ def parts_of(tensor: gs.Tensor, plain: Buffer) -> Parts:
     maker = tensor.inputs[0] if tensor.inputs and ops.is_plugin(tensor.inputs[0]) else None
     if maker is None:
         return Parts(plain, plain)
-    is_sum, narrow = ops.is_plugin(maker, ops.FCSkip), ops.eight_bits_of(maker, "y")
-    if not is_sum and narrow is None:
+    has_statistics, narrow = ops.of(maker).writes_statistics, ops.eight_bits_of(maker, "y")
+    if not has_statistics and narrow is None:
         return Parts(plain, plain)
-    is_residual = is_sum or ops.is_plugin(maker, ops.EmbLayerNorm)
+    is_residual = ops.of(maker).writes_residual
     parts = [plain if is_residual or narrow is None else replace(plain, dtype=narrow)]
-    if is_sum:
+    if has_statistics:
         parts.append(replace(plain, dtype=FLOAT32, shape=(plain.rows, 2 * MOST_SLOTS), offset=parts[-1].end))
     if narrow is not None and is_residual:
         parts.append(replace(plain, dtype=narrow, offset=parts[-1].end))
     width = sum(part.width * part.dtype.itemsize for part in parts) // plain.dtype.itemsize
     whole = replace(plain, shape=(*plain.shape[:-1], width))
     return Parts(
-        whole, parts[0], parts[1] if is_sum else None, parts[-1] if narrow is not None and is_residual else None
+        whole, parts[0], parts[1] if has_statistics else None, parts[-1] if narrow is not None and is_residual else None
     )

@@ -113,7 +113,8 @@ def _by_rows(call: Call, kernel: str, arguments: dict[str, object]) -> list[Laun
     return [*only(rows <= _FEW_ROWS, [few]), many]
 
 
-def skip_layer_norm(call: Call) -> list[Launch]:
+def norm(call: Call) -> list[Launch]:
+    """Of x, or of its sum with a skip."""
     operands = call.buffers("x", "skip", "gamma", "beta")
     return _by_rows(call, "common.norm.skip_layer_norm", {**operands, "y_scale": call.scale_for(call.y)})
 
@@ -144,7 +145,7 @@ def spread_nan(call: Call) -> list[Launch]:
     """After the launches of a plugin that gives a result for each token."""
     batch, sequence = map(Expr.of, call.y.shape[:2])
     width = call.y.width if len(call.y.shape) > 2 else 1
-    return [Launch("spreading.spread_nan", batch, {"y": call.y, "sequence": sequence, "WIDTH": width})]
+    return [Launch("common.spreading.spread_nan", batch, {"y": call.y, "sequence": sequence, "WIDTH": width})]
 
 
 def normalize(call: Call) -> list[Launch]:

@@ -1,115 +1,181 @@
-"""Every plugin op, declared once. Nodes, ONNX functions and the library's creators come from here."""
+"""Every plugin op, declared once. Nodes, ONNX functions, the library's creators and the traits come from here."""
 
-import zlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import onnx
-import onnx.parser
 import onnx_graphsurgeon as gs
 
 from pipeline.plugins.dtypes import FLOAT8, INT8
-from pipeline.plugins.ops import bodies
+from pipeline.plugins.ops import attention, bodies, norms
+from pipeline.plugins.ops.traits import DOMAIN, Attribute, Holds, Op, Output, Reads, holding, operands
 
-DOMAIN = "bertfuse"
 OLDEST_OPSET, OPSET_WITH_FP8 = 18, 19
 # Bump this when the layout of a saved plan changes (encoding.py, csrc/plan.cpp).
 PLUGIN_VERSION = "1"
 
 MAX_ROW_WIDTH = 16384
-MAX_HEAD_SIZE = 128
 MAX_SEQUENCE = 16384
 
-Widths = Mapping[str, int]
+
+def _row_fits(node: gs.Node) -> str | None:
+    return f"its rows are wider than {MAX_ROW_WIDTH}" if node.outputs[0].shape[-1] > MAX_ROW_WIDTH else None
 
 
-def _row_fits(widths: Widths, attributes: bodies.Attributes) -> str | None:
-    return f"its rows are wider than {MAX_ROW_WIDTH}" if widths["y"] > MAX_ROW_WIDTH else None
+_X, _SKIP = holding(Holds.DATA, "x"), holding(Holds.DATA, "skip")
+_LINEAR = [*_X, *holding(Holds.WEIGHTS, "kernel bias")]
+_NORM_WEIGHTS = holding(Holds.WEIGHTS, "gamma beta")
+_ACTIVATION = {"activation": Attribute("none", bodies.ACTIVATIONS)}
 
+# Only `build` gives a node these, and an op that declares them takes part in the pass that is named.
+_LAYOUT = holding(Holds.LAYOUT, "layout?")  # packing
+_UPCOMING = holding(Holds.WEIGHTS, "upcoming?")  # lookahead
+# Quantisation. A tensor is in FP8 if its maker and its readers have its scale, one number to multiply by. It is in
+# INT8 if they have its scale_zero_point: each channel's number to multiply by, then each one's number to add.
+_READS_8_BITS = holding(Holds.WEIGHTS, "x_scale? x_scale_zero_point? kernel_scale?")
+_WRITES_8_BITS = holding(Holds.WEIGHTS, "y_scale? y_scale_zero_point?")
+_GIVES_RESULTS = {"spreads_nan": Attribute()}  # see kernels/common/spreading.py
+_OF_BUILT_GEMM = [*_READS_8_BITS, *_WRITES_8_BITS, *_UPCOMING, *_LAYOUT]
 
-def _head_fits(widths: Widths, attributes: bodies.Attributes) -> str | None:
-    too_wide = widths["y"] // attributes["num_heads"] > MAX_HEAD_SIZE
-    return f"its heads are wider than {MAX_HEAD_SIZE}" if too_wide else None
-
-
-@dataclass(frozen=True)
-class Op:
-    """An op with one output. A node leaves out unused optional inputs, and lists the rest in `operands`."""
-
-    name: str
-    inputs: str  # roles in order; `?` marks an optional one
-    body: Callable[[bodies.Roles, bodies.Attributes], str]
-    attributes: Mapping[str, Any] = field(default_factory=dict)  # with their defaults; None is left out
-    # Why the kernels cannot run a node, given the last dimension of each operand and of the output `y`.
-    limit: Callable[[Widths, bodies.Attributes], str | None] = lambda widths, attributes: None
-
-    def __call__(self, **given: Any) -> gs.Node:
-        """A node without its output, from operands and attributes by name. An operand of None is left out."""
-        roles = [role.rstrip("?") for role in self.inputs.split()]
-        operands = {role: tensor for role in roles if (tensor := given.pop(role, None)) is not None}
-        missing = {role for role in self.inputs.split() if not role.endswith("?")} - set(operands)
-        if wrong := missing | (set(given) - set(self.attributes)):
-            raise TypeError(f"{self.name}: missing or unknown {sorted(wrong)}")
-        attributes = {name: value for name, value in {**self.attributes, **given}.items() if value is not None}
-        attributes["operands"] = ",".join(operands)
-        return gs.Node(self.name, attrs=attributes, inputs=list(operands.values()), domain=DOMAIN)
-
-    def function(self, attributes: bodies.Attributes, opset: int) -> onnx.FunctionProto:
-        """The reference body of a node, as the overload that its operands and text attributes select."""
-        roles = attributes["operands"].split(",")
-        text = self.body(roles, attributes)
-        declared = ", ".join([*self.attributes, "operands"])
-        overload = f"v{zlib.crc32(f'{roles}{text}'.encode()):08x}"
-        return onnx.parser.parse_function(f"""
-            <domain: "{DOMAIN}", overload: "{overload}", opset_import: ["": {opset}]>
-            {self.name} <{declared}> ({", ".join(roles)}) => (y) {{ {text} }}""")
-
-
-# Only `build` gives a node these, in lowering's quantisation.py, lookahead.py and packing.py.
-# A tensor is in FP8 if its maker and its readers have its scale, and in INT8 if they have its grid.
-_NARROWED = "y_scale? y_grid?"
-_BUILT = f"x_scale? x_grid? kernel_scale? {_NARROWED} upcoming? layout?"
-_LINEAR = "x kernel bias"
-_NORM = {"epsilon": 1e-12}
-# Of the ops that can give an engine's results, in any float type: see kernels/spreading.py.
-_LAST = {"spreads_nan": None}
-_ATTENTION = {"num_heads": 1, "scale": 1.0}
-
+# The ops of a fused file.
 EmbLayerNorm = Op(
     "EmbLayerNorm",
-    "input_ids token_type_ids? position_ids? word_embeddings position_embeddings token_type_embeddings?"
-    f" gamma beta {_NARROWED} upcoming? layout?",
-    bodies.embedding,
-    {**_NORM, "positions": "sequence", "position_offset": 0},
-    _row_fits,
+    [
+        *holding(Holds.IDS, "input_ids"),
+        *holding(Holds.BROADCAST_IDS, "token_type_ids? position_ids?"),
+        *holding(Holds.WEIGHTS, "word_embeddings position_embeddings token_type_embeddings?"),
+        *_NORM_WEIGHTS,
+        *_WRITES_8_BITS,
+        *_UPCOMING,
+        *_LAYOUT,
+    ],
+    {**norms.ATTRIBUTES, "positions": Attribute("sequence", bodies.POSITIONS), "position_offset": Attribute(0)},
+    body=bodies.embedding,
+    launch="tokens.embedding",
+    reads=Reads.OWN_TOKEN,
+    limit=_row_fits,
+    normalises=True,
+    writes_residual=True,
 )
-QKVToContext = Op("QKVToContext", "qkv mask? relative_bias? layout?", bodies.attention, _ATTENTION, _head_fits)
-SkipLayerNorm = Op("SkipLayerNorm", "x skip gamma beta layout?", bodies.skip_layer_norm, _NORM, _row_fits)
-FC = Op("FC", f"{_LINEAR} {_BUILT}", bodies.fc, {"activation": "none", **_LAST})
-Pool = Op("Pool", "x mask? layout?", bodies.pool, {"mode": "first", **_LAST})
-Normalize = Op("Normalize", "x", bodies.normalize, {**_NORM, **_LAST}, _row_fits)
-SpanLogits = Op("SpanLogits", "x layout?", bodies.span_logits, {"column": 0, "fill": bodies.LOWEST, **_LAST})
+QKVToContext = Op(
+    "QKVToContext",
+    [*holding(Holds.DATA, "qkv"), *attention.OPERANDS, *_LAYOUT],
+    attention.ATTRIBUTES,
+    body=bodies.attention,
+    launch="attention.attention",
+    reads=Reads.UNMASKED_TOKENS,
+    limit=attention.limit,
+    attends=True,
+)
+SkipLayerNorm = Op(
+    "SkipLayerNorm",
+    [*_X, *_SKIP, *_NORM_WEIGHTS, *_LAYOUT],
+    norms.ATTRIBUTES,
+    body=bodies.skip_layer_norm,
+    launch="tokens.norm",
+    reads=Reads.OWN_TOKEN,
+    limit=_row_fits,
+    normalises=True,
+)
+FC = Op(
+    "FC",
+    [*_LINEAR, *_OF_BUILT_GEMM],
+    {**_ACTIVATION, **_GIVES_RESULTS},
+    body=bodies.fc,
+    launch="gemm.fc",
+    reads=Reads.OWN_TOKEN,
+)
+Pool = Op(
+    "Pool",
+    [*_X, *holding(Holds.MASK, "mask?"), *_LAYOUT],
+    {"mode": Attribute("first", bodies.POOLINGS), **_GIVES_RESULTS},
+    body=bodies.pool,
+    launch="tokens.pool",
+    reads=lambda attributes: Reads.FIRST_TOKEN if attributes["mode"] == "first" else Reads.UNMASKED_TOKENS,
+    output=Output.ROW_PER_SEQUENCE,
+)
+Normalize = Op(
+    "Normalize",
+    _X,
+    {"epsilon": Attribute(1e-12), **_GIVES_RESULTS},
+    body=bodies.normalize,
+    launch="tokens.normalize",
+    reads=Reads.OWN_TOKEN,
+    limit=_row_fits,
+)
+SpanLogits = Op(
+    "SpanLogits",
+    [*_X, *_LAYOUT],
+    {"column": Attribute(0), "fill": Attribute(bodies.LOWEST), **_GIVES_RESULTS},
+    body=bodies.span_logits,
+    launch="tokens.unpack",
+    reads=Reads.OWN_TOKEN,
+    output=Output.VALUE_PER_TOKEN,
+    unpacks=True,
+)
 
-# Only `build` writes these.
-Pack = Op("Pack", "mask", bodies.pack, {"keep_first": 0})
+# The ops that only `build` writes.
+Pack = Op(
+    "Pack",
+    holding(Holds.MASK, "mask"),
+    {"keep_first": Attribute(0)},
+    body=bodies.pack,
+    launch="tokens.pack",
+    reads=Reads.UNMASKED_TOKENS,
+    output=Output.LAYOUT,
+)
 # With gamma, this is a FinishNorm too.
-Unpack = Op("Unpack", "x gamma? beta? layout?", bodies.unpack, {"epsilon": None, **_LAST})
-# A deferred LayerNorm: FCSkip gives the sum before it, and the sum's readers normalise. `epsilon` is always that
-# of the sum that a node reads. A sum's own gamma and beta are folded into its readers, and noted for `validate`.
-FCSkip = Op("FCSkip", f"{_LINEAR} skip skip_gamma? {_BUILT}", bodies.fc_skip, {**_NORM, "own_norm": None})
-NormFC = Op("NormFC", f"{_LINEAR} {_BUILT}", bodies.norm_fc, {**_NORM, "activation": "none", **_LAST})
-FinishNorm = Op("FinishNorm", f"x gamma beta {_NARROWED} layout?", bodies.finish_norm, {**_NORM, **_LAST})
+Unpack = Op(
+    "Unpack",
+    [*_X, *holding(Holds.WEIGHTS, "gamma? beta?"), *_LAYOUT],
+    {**norms.ATTRIBUTES, "epsilon": Attribute(), **_GIVES_RESULTS},
+    body=bodies.unpack,
+    launch="tokens.unpack",
+    reads=Reads.OWN_TOKEN,
+    unpacks=True,
+)
+# The two halves of SkipLayerNorm. A residual always ends up in an FCSkip, or with its norm again.
+Residual = Op("Residual", [*_X, *_SKIP], body=bodies.residual, launch=None, reads=Reads.OWN_TOKEN)
+FinishNorm = Op(
+    "FinishNorm",
+    [*_X, *_NORM_WEIGHTS, *_WRITES_8_BITS, *_LAYOUT],
+    {**norms.ATTRIBUTES, **_GIVES_RESULTS},
+    body=bodies.finish_norm,
+    launch="tokens.norm",
+    reads=Reads.OWN_TOKEN,
+    normalises=True,
+)
+# A deferred norm: FCSkip gives the sum before it, and the sum's readers normalise. `norm` and `epsilon` are always
+# those of the sum that a node reads. A sum's own gamma and beta are folded into its readers, and noted for `validate`.
+FCSkip = Op(
+    "FCSkip",
+    [*_LINEAR, *_SKIP, *holding(Holds.WEIGHTS, "skip_gamma?"), *_OF_BUILT_GEMM],
+    {**norms.ATTRIBUTES, "own_norm": Attribute()},
+    body=bodies.fc_skip,
+    launch="gemm.fc_skip",
+    reads=Reads.OWN_TOKEN,
+    writes_residual=True,
+    writes_statistics=True,
+)
+NormFC = Op(
+    "NormFC",
+    [*_LINEAR, *_OF_BUILT_GEMM],
+    {**norms.ATTRIBUTES, **_ACTIVATION, **_GIVES_RESULTS},
+    body=bodies.norm_fc,
+    launch="gemm.fc",
+    reads=Reads.OWN_TOKEN,
+)
 FCQKVToContext = Op(
     "FCQKVToContext",
-    f"{_LINEAR} mask? relative_bias? {_BUILT}",
-    bodies.fc_attention,
-    {**_ATTENTION, **_NORM, "normalizes": 0},
+    [*_LINEAR, *attention.OPERANDS, *_OF_BUILT_GEMM],
+    {**attention.ATTRIBUTES, **norms.ATTRIBUTES, "normalizes": Attribute(0)},
+    body=bodies.fc_attention,
+    launch="attention.fc_attention",
+    reads=Reads.UNMASKED_TOKENS,
+    attends=True,
 )
 
-OPS = {op.name: op for op in list(globals().values()) if isinstance(op, Op)}
-GIVING_RESULTS = [op for op in OPS.values() if _LAST.keys() <= op.attributes.keys()]
+DECLARED = {op.name: op for op in list(globals().values()) if isinstance(op, Op)}
+OPS = {name: op for name, op in DECLARED.items() if op.launch}  # those that a file or an engine may hold
 
 
 def is_plugin(node: gs.Node, *kinds: Op) -> bool:
@@ -117,24 +183,52 @@ def is_plugin(node: gs.Node, *kinds: Op) -> bool:
     return node.domain == DOMAIN and (not kinds or any(node.op == kind.name for kind in kinds))
 
 
-def operands(node: gs.Node) -> dict[str, gs.Tensor]:
-    return dict(zip(node.attrs["operands"].split(","), node.inputs, strict=True))
+def plugins_in(graph: gs.Graph) -> list[gs.Node]:
+    return list(filter(is_plugin, graph.nodes))
+
+
+def layout_of(graph: gs.Graph) -> gs.Variable | None:
+    """Where the tokens lie, if the graph packs them."""
+    return next((node.outputs[0] for node in plugins_in(graph) if of(node).output is Output.LAYOUT), None)
+
+
+def of(node: gs.Node) -> Op:
+    """The op of a plugin node, with its traits."""
+    return DECLARED[node.op]
+
+
+def reads(node: gs.Node) -> Reads:
+    declared = of(node).reads
+    return declared if isinstance(declared, Reads) else declared(node.attrs)
+
+
+def is_token_wise(node: gs.Node) -> bool:
+    """Whether it is a plugin that makes each row of its output from the same row of its data, and weights alone."""
+    if not is_plugin(node) or reads(node) is not Reads.OWN_TOKEN:
+        return False
+    op = of(node)
+    return op.output is Output.ROW_PER_TOKEN and not op.embeds and not op.unpacks
+
+
+def operands_holding(node: gs.Node, holds: Holds) -> dict[str, gs.Tensor]:
+    roles = of(node).roles(holds)
+    return {role: tensor for role, tensor in operands(node).items() if role in roles}
 
 
 def arguments(node: gs.Node) -> dict[str, Any]:
     """What would make this node again."""
-    return {**operands(node), **{name: node.attrs.get(name) for name in OPS[node.op].attributes}}
+    return {**operands(node), **{name: node.attrs.get(name) for name in of(node).attributes}}
 
 
 def eight_bits_of(node: gs.Node, role: str) -> np.dtype | None:
     """The type in which the node reads "x" or writes "y", if that has 8 bits."""
     roles = operands(node)
-    return FLOAT8 if f"{role}_scale" in roles else INT8 if f"{role}_grid" in roles else None
+    return FLOAT8 if f"{role}_scale" in roles else INT8 if f"{role}_scale_zero_point" in roles else None
 
 
 def announcer(node: gs.Node) -> gs.Node | None:
     """The nearest plugin upstream that can take `upcoming`, with only plugins in between."""
     while node.inputs[0].inputs and is_plugin(node := node.inputs[0].inputs[0]):
-        if "upcoming?" in OPS[node.op].inputs:
+        if of(node).takes("upcoming"):
             return node
     return None

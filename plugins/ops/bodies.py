@@ -4,11 +4,8 @@ A body gets the node's operand roles and attributes, and writes `y`. Numeric att
 In a body, tokens never move: `layout`, the result of Pack, is simply the mask.
 """
 
-from collections.abc import Collection, Mapping
-from typing import Any
-
-Roles = Collection[str]
-Attributes = Mapping[str, Any]
+from pipeline.plugins.ops import norms
+from pipeline.plugins.ops.traits import Attributes, Roles
 
 LOWEST = -3.4028234663852886e38
 
@@ -62,11 +59,27 @@ _SHARES = {
 }
 POOLINGS = ("first", "max", *_SHARES)
 
+# Each turns `input_ids` into each token's `counted` position, before the offset is added.
+POSITIONS = {
+    "sequence": """
+        size = Shape(input_ids)
+        length = Gather(size, one)
+        counted = Range(zero, length, one)
+    """,
+    "ids": """
+        wide_ids = Cast<to=7>(input_ids)
+        is_padding = Equal(wide_ids, offset)
+        is_word = Not(is_padding)
+        steps = Cast<to=7>(is_word)
+        running = CumSum(steps, one)
+        counted = Mul(running, steps)
+    """,
+}
 
-_ON_GRID = """
-    factors, offsets = Split<num_outputs=2>(x_grid)
-    stretched = Mul(x, factors)
-    moved = Add(stretched, offsets)
+_ROUNDED_TO_INT8 = """
+    scales, zero_points = Split<num_outputs=2>(x_scale_zero_point)
+    stretched = Mul(x, scales)
+    moved = Add(stretched, zero_points)
     least = Constant<value_float=-128.0>()
     most = Constant<value_float=127.0>()
     in_range = Clip(moved, least, most)
@@ -78,25 +91,29 @@ def _mask_of(has: Roles) -> str | None:
     return next((role for role in ("layout", "mask") if role in has), None)
 
 
-def _normalise(x: str, y: str = "y") -> str:
-    return f"{y} = LayerNormalization<axis=-1, epsilon:float=@epsilon>({x}, gamma, beta)"
+def _norm(attributes: Attributes) -> str:
+    return f"{norms.KINDS[attributes['norm']].onnx_op}<axis=-1, epsilon:float=@epsilon>"
 
 
-def _linear(y: str, has: Roles, normalizes: bool = False) -> str:
+def _normalise(x: str, attributes: Attributes, y: str = "y") -> str:
+    return f"{y} = {_norm(attributes)}({x}, gamma, beta)"
+
+
+def _linear(y: str, has: Roles, attributes: Attributes, normalizes: bool = False) -> str:
     text, x, product = "", "x", "product"
-    if "x_scale" in has:  # the kernel's values lie on FP8's grid already. This needs opset 19.
+    if "x_scale" in has:  # the kernel's values are rounded to FP8 already. This needs opset 19.
         text, x, product = (
             "in_range = Mul(x, x_scale)\n fp8_x = Cast<to=17>(in_range)\n rounded_x = Cast<to=1>(fp8_x)",
             "rounded_x",
             "rescaled",
         )
-    if "x_grid" in has:
-        text, x, product = _ON_GRID, "rounded_x", "rescaled"
+    if "x_scale_zero_point" in has:
+        text, x, product = _ROUNDED_TO_INT8, "rounded_x", "rescaled"
     if normalizes:  # folding has centred the kernel's rows, so the mean of x need not be taken away
         text += f"""
             x_width = Shape<start=-1>(x)
             x_ones = ConstantOfShape<value=float[1] {{1}}>(x_width)
-            x_normal, x_mean, x_gain = LayerNormalization<axis=-1, epsilon:float=@epsilon>(x, x_ones)
+            x_normal, x_mean, x_gain = {_norm(attributes)}(x, x_ones)
             scaled_x = Mul({x}, x_gain)
         """
         x = "scaled_x"
@@ -120,21 +137,7 @@ def embedding(has: Roles, attributes: Attributes) -> str:
     """
     if "position_ids" not in has:
         text += "offset = Constant<value_int:int=@position_offset>()\n"
-        if attributes["positions"] == "sequence":
-            text += """
-                size = Shape(input_ids)
-                length = Gather(size, one)
-                counted = Range(zero, length, one)
-            """
-        else:
-            text += """
-                wide_ids = Cast<to=7>(input_ids)
-                is_padding = Equal(wide_ids, offset)
-                is_word = Not(is_padding)
-                steps = Cast<to=7>(is_word)
-                running = CumSum(steps, one)
-                counted = Mul(running, steps)
-            """
+        text += POSITIONS[attributes["positions"]]
         text += "position_ids = Add(counted, offset)\n"
     if "token_type_embeddings" in has:
         text += f"""
@@ -144,12 +147,12 @@ def embedding(has: Roles, attributes: Attributes) -> str:
     return f"""{text}
         places = Gather(position_embeddings, position_ids)
         sum = Add({"typed" if "token_type_embeddings" in has else "words"}, places)
-        {_normalise("sum")}"""
+        {_normalise("sum", attributes)}"""
 
 
 def fc(has: Roles, attributes: Attributes, normalizes: bool = False) -> str:
     activation = ACTIVATIONS[attributes["activation"]].format(gate=_GATE)
-    return f"{_linear('linear', has, normalizes)}{activation}\n y = Identity(activated)"
+    return f"{_linear('linear', has, attributes, normalizes)}{activation}\n y = Identity(activated)"
 
 
 def attention(has: Roles, attributes: Attributes) -> str:
@@ -210,8 +213,12 @@ def attention(has: Roles, attributes: Attributes) -> str:
         y = CastLike(merged, qkv)"""
 
 
+def residual(has: Roles, attributes: Attributes) -> str:
+    return "y = Add(x, skip)"
+
+
 def skip_layer_norm(has: Roles, attributes: Attributes) -> str:
-    return "sum = Add(x, skip)\n" + _normalise("sum")
+    return "sum = Add(x, skip)\n" + _normalise("sum", attributes)
 
 
 def pool(has: Roles, attributes: Attributes) -> str:
@@ -277,7 +284,7 @@ def pack(has: Roles, attributes: Attributes) -> str:
 def unpack(has: Roles, attributes: Attributes) -> str:
     if "layout" not in has:
         return "y = Identity(x)"
-    return f"""{_normalise("x", "normal") if "gamma" in has else ""}
+    return f"""{_normalise("x", attributes, "normal") if "gamma" in has else ""}
         real = CastLike(layout, x)
         last = Constant<value_ints=[2]>()
         real_rows = Unsqueeze(real, last)
@@ -289,16 +296,16 @@ def norm_fc(has: Roles, attributes: Attributes) -> str:
 
 
 def fc_attention(has: Roles, attributes: Attributes) -> str:
-    return _linear("qkv", has, attributes["normalizes"]) + attention(has, attributes)
+    return _linear("qkv", has, attributes, attributes["normalizes"]) + attention(has, attributes)
 
 
 def fc_skip(has: Roles, attributes: Attributes) -> str:
     if "skip_gamma" not in has:
-        return _linear("linear", has) + "y = Add(linear, skip)"
-    return f"""{_linear("linear", has)}
-        normal = LayerNormalization<axis=-1, epsilon:float=@epsilon>(skip, skip_gamma)
+        return _linear("linear", has, attributes) + "y = Add(linear, skip)"
+    return f"""{_linear("linear", has, attributes)}
+        normal = {_norm(attributes)}(skip, skip_gamma)
         y = Add(linear, normal)"""
 
 
 def finish_norm(has: Roles, attributes: Attributes) -> str:
-    return _normalise("x")
+    return _normalise("x", attributes)

@@ -1,0 +1,43 @@
+"""Plugin nodes that come from a file: brought up to date, checked, and identified across releases."""
+
+from typing import Any
+
+import onnx_graphsurgeon as gs
+
+from pipeline.plugins import ops
+
+# Up to 0.4.0. A plan knows its inputs by position, so the compiled kernels are not affected.
+_RENAMED_OPERANDS = {"x_grid": "x_scale_zero_point", "y_grid": "y_scale_zero_point"}
+
+
+def upgrade(node: gs.Node) -> None:
+    """Makes a node of any release what this one would write. Nothing else needs to know of older forms."""
+    roles = node.attrs["operands"].split(",")
+    node.attrs["operands"] = ",".join(_RENAMED_OPERANDS.get(role, role) for role in roles)
+    for name, attribute in ops.OPS[node.op].attributes.items():
+        if attribute.added_later and attribute.default is not None:
+            node.attrs.setdefault(name, attribute.default)
+
+
+def check(node: gs.Node, opset: int) -> None:
+    """Its operands become part of its body's text, and its attributes constants of its kernels."""
+    op = ops.OPS[node.op]
+    if op(**{role: gs.Variable("") for role in ops.operands(node)}).attrs["operands"] != node.attrs["operands"]:
+        raise ValueError("its operands are not its op's")
+    for name, attribute in op.attributes.items():
+        # One with no default is optional, and only `build` sets it.
+        allowed = (gs.Constant | int | float | None) if attribute.default is None else type(attribute.default)
+        if not isinstance(node.attrs.get(name), allowed):
+            raise TypeError(f"its {name} is missing, or has another type")
+    if op.attends and node.attrs["num_heads"] < 1:
+        raise ValueError("it has no heads")
+    if [tensor.shape is not None for tensor in node.outputs] != [True]:
+        raise ValueError("it has not one output, with a shape")
+    op.function(node.attrs, opset)
+
+
+def lasting_attributes(node: gs.Node) -> list[tuple[str, Any]]:
+    """Of any node, for a digest: without the defaults of attributes that earlier releases lacked."""
+    declared = ops.of(node).attributes if ops.is_plugin(node) else {}
+    implied = [(name, attribute.default) for name, attribute in declared.items() if attribute.added_later]
+    return sorted(item for item in node.attrs.items() if item not in implied)
