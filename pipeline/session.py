@@ -36,6 +36,7 @@ class Session:
         loaded = path if isinstance(path, Artifact) and path.manifest else None
         path = path.path if isinstance(path, Artifact) else Path(path)
         self.manifest: Manifest | None = None
+        self._process, self._told_of_fork = os.getpid(), False
         self._engine: Executor | cpu.InferenceSession | None
         if path.is_file():
             model = read_runnable(path)
@@ -66,6 +67,8 @@ class Session:
 
         With CUDA tensors the work is ordered on the stream and the call does not wait for it.
         """
+        if os.getpid() != self._process:
+            raise self._forked()
         if (engine := self._engine) is None:
             raise BertfuseError("the session is closed")
         if not isinstance(inputs, Mapping) or inputs.keys() != self._dtypes.keys():
@@ -105,8 +108,19 @@ class Session:
             arrays = {name: tensors.to_host(feeds[name], dtype, library) for name, dtype in self._dtypes.items()}
             return {name: tensors.to_gpu(array, values[0], library) for name, array in self.run(arrays).items()}
 
+    def _forked(self) -> BertfuseError:
+        self._told_of_fork = True
+        return BertfuseError(
+            "this session was opened before the process forked, and neither CUDA nor onnxruntime's threads survive "
+            'a fork: start workers with the "spawn" method, and open a session in each'
+        )
+
     def close(self) -> None:
         """Waits for the work in flight, and frees the GPU's memory."""
+        if os.getpid() != self._process:
+            if self._told_of_fork:  # as at the end of a `with` block whose call has just said so
+                return
+            raise self._forked()
         engine, self._engine = self._engine, None
         if isinstance(engine, Executor):
             engine.drain()

@@ -1,6 +1,8 @@
 """An engine on a GPU under ill use: garbage in its memory and its inputs, threads, and long runs."""
 
+import functools
 import gc
+import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 from cuda.bindings import driver
 
 from pipeline import BertfuseError, Session
-from pipeline.runtime import cuda
+from pipeline.runtime import cuda, results
 from pipeline.settings import Settings
 from pipeline.stages.build import build_into, engine_folder
 from tests.graphs import Builder, assert_close, feeds_for, ragged, reference
@@ -211,3 +213,50 @@ def test_bad_gpu_id_is_refused_where_the_embedding_runs_on_the_host(model, torch
         np.testing.assert_equal(run_on_gpu(torch, session, feeds), session.run(feeds))
         with pytest.raises(BertfuseError, match="'input_ids' holds -1"):
             run_on_gpu(torch, session, feeds | {"input_ids": feeds["input_ids"] * 0 - 1})
+
+
+@pytest.mark.parametrize("convert", ["arrays", "tensors"])
+def test_another_thread_synchronises_the_device_while_graphs_are_built(session, torch, convert):
+    requests = [request_for(np.ones((batch, length))) for batch in range(1, 9) for length in range(16, LONGEST, 16)]
+    run = session.run if convert == "arrays" else functools.partial(run_on_gpu, torch, session)
+    wanted, program = list(map(run, requests)), session._engine.program
+    with ThreadPoolExecutor(1) as pool:
+        serving = pool.submit(lambda: [list(map(run, requests)) for _ in range(12)])
+        while not serving.done():
+            torch.cuda.synchronize()
+    np.testing.assert_equal(serving.result(), [wanted] * 12)
+    assert len(program._whole_graphs._kept) + len(program._inner_graphs._kept) >= len(requests)
+
+
+@pytest.mark.parametrize("length", [LONGEST, 77])
+def test_large_results_stay_the_callers_past_the_pools_limit_and_the_sessions_end(engine, torch, length, monkeypatch):
+    monkeypatch.setattr(results, "MOST_BYTES", 4 * MIB)
+    requests = [request_for(ragged(*[length, 5] * (BATCH // 2)), seed) for seed in range(8)]
+    with Session(engine) as session:
+        wanted = [run_on_gpu(torch, session, each) for each in requests]
+        for each, expected in zip(requests, wanted, strict=True):
+            np.testing.assert_equal(session.run(each), expected)
+        kept = [session.run(each)["hidden"][1:] for each in requests]
+    used_memory()
+    np.testing.assert_equal(kept, [each["hidden"][1:] for each in wanted])
+    assert {view.base.flags.owndata for view in kept} == {False, True}
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_forked_child_keeps_a_large_result_and_cannot_open_a_session(engine, session):
+    def child():
+        overwritten.wait(60)
+        with pytest.raises(BertfuseError, match="forked"):
+            Session(engine)
+        said.put(np.array_equal(found, wanted))
+
+    fork, mask = multiprocessing.get_context("fork"), np.ones((BATCH, LONGEST))
+    overwritten, said, found = fork.Event(), fork.Queue(), session.run(request_for(mask))["hidden"]
+    wanted, other = found.copy(), session.run(request_for(mask, 1))["hidden"].copy()
+    fork.Process(target=child, daemon=True).start()
+    found = None
+    for _ in range(2):
+        later = session.run(request_for(mask, 1))["hidden"]
+        np.testing.assert_equal(later, other)
+    overwritten.set()
+    assert said.get(timeout=60) is True

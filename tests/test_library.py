@@ -148,6 +148,7 @@ def sanitized(every_op, tmp_path_factory):
     "check",
     [
         "launches_follow_the_plan",
+        "graph_is_a_chain_of_the_same_launches",
         "damaged_plans_are_refused_or_harmless",
         "wrong_tensors_are_refused",
         "null_and_negative_fields_are_named",

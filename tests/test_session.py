@@ -1,5 +1,7 @@
 """What Session accepts and refuses. The checks are the same for an ONNX file and for an engine."""
 
+import multiprocessing
+
 import numpy as np
 import onnx
 import pytest
@@ -108,3 +110,23 @@ def test_small_requests_are_padded_a_little_and_within_the_profile(batch, sequen
 @pytest.mark.parametrize(("hidden_size", "padded"), [(384, [80, 80]), (768, [80, 77]), (1024, [77, 77])])
 def test_wider_models_pad_fewer_requests(hidden_size, padded):
     assert [Rounding([(64, 100)], [], hidden_size).length_for(batch, 77) for batch in (12, 32)] == padded
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("calls", ["run close", "close"])
+def test_session_after_a_fork_says_so_once(session, calls):
+    def child():
+        messages = []
+        for call in calls.split():
+            try:
+                session.run(FEEDS) if call == "run" else session.close()
+            except BertfuseError as error:
+                messages.append(str(error))
+        said.put(messages)
+
+    fork, wanted = multiprocessing.get_context("fork"), session.run(FEEDS)
+    said = fork.Queue()
+    fork.Process(target=child, daemon=True).start()
+    (message,) = said.get(timeout=60)
+    assert "before the process forked" in message
+    np.testing.assert_equal(session.run(FEEDS), wanted)

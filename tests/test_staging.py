@@ -10,7 +10,7 @@ import torch
 from pipeline import BertfuseError
 from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.kernels.common.copying import copy_rows
-from pipeline.runtime import copier, cuda
+from pipeline.runtime import copier, cuda, results
 from pipeline.runtime.staging import Rounding, Staging
 
 
@@ -97,3 +97,18 @@ def test_padded_tensors_come_back_at_their_own_length(monkeypatch):
         staging.enqueue((x.shape,), [each.ctypes.data for each in (x, twice, total)], 0, replay=True)
         np.testing.assert_equal([twice, total], [np.stack([x, x], 2), x.sum(1, keepdims=True)])
     assert seen == [((3, 16),)] * 2
+
+
+def test_pool_lends_memory_again_only_when_no_view_of_it_is_left(monkeypatch):
+    monkeypatch.setattr(cuda, "RegisteredMemory", host_memory)
+    monkeypatch.setattr(results, "MOST_BYTES", 2 << 20)
+    pool, shape, byte = results.ResultPool(None), (4, 1 << 18), np.dtype(np.uint8)
+    view, second = pool.array(shape, byte)[1:].T, pool.array(shape, byte)
+    view[...], second[...] = 1, 2
+    assert pool.array(shape, byte) is None
+    address = second.ctypes.data
+    del second
+    assert pool.array((4, 250_000), byte).ctypes.data == address
+    pool.array((1, 1 << 19), byte)[...] = 3  # another size takes the idle memory's place
+    del pool
+    assert (view == 1).all()

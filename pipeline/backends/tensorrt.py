@@ -26,13 +26,21 @@ _OLDEST = (10, 7)
 _registering = threading.Lock()
 
 
+def _packages(backend: str, cuda_major: int) -> list[str]:
+    return [f"{backend}-cu{cuda_major}", *[f"tensorrt-lean-cu{cuda_major}-libs"] * (backend == "tensorrt")]
+
+
 def mismatch(backend: str, version: str, needed_cuda: int | None, driver: tuple[int, int] | None) -> str | None:
     if backend == "tensorrt" and tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
         return f"TensorRT {version} is older than {'.'.join(map(str, _OLDEST))}; `pip install -U tensorrt` mends that"
     if needed_cuda and driver and driver[0] < needed_cuda:
+        # Both builds install the same module, so the newer one's packages must go first.
+        installed = [backend, *_packages(backend, needed_cuda)]
+        installed += [f"{backend}-cu{needed_cuda}-{part}" for part in ("libs", "bindings")]
         return (
             f"this {backend} is for CUDA {needed_cuda}, but the driver supports only CUDA {driver[0]}.{driver[1]}; "
-            f"update the driver, or `pip install {backend}-cu{driver[0]}`"
+            f"update the driver, or `pip uninstall {' '.join(installed)}` and then "
+            f"`pip install {' '.join(_packages(backend, driver[0]))}`"
         )
     return None
 
@@ -175,6 +183,9 @@ def build(
     if settings.workspace_size:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings.workspace_size << 20)
     if settings.embed_plugins:  # TensorRT serialises libraries only into version-compatible plans
+        # Those hold the lean runtime. Its wheel loads it on import, and a system-wide TensorRT finds its own.
+        with contextlib.suppress(ImportError):
+            importlib.import_module("tensorrt_lean_libs")
         config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
         config.plugins_to_serialize = [str((folder / library.NAME).resolve())]
     for batch, sequence in profiles:

@@ -1,49 +1,64 @@
-"""Runs a TensorRT engine: contexts for each profile, and one more for each CUDA graph."""
+"""Runs a TensorRT engine, with an execution context for each profile.
+
+It makes no CUDA graphs of its own. TensorRT's launches can only be captured from a stream, and other threads' calls
+would fail during that capture.
+"""
 
 import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from pipeline.artifact.manifest import Manifest
 from pipeline.plugins.dtypes import BFLOAT16
+from pipeline.plugins.errors import BertfuseError
 from pipeline.runtime import cuda
-from pipeline.runtime.graphs import Graph, GraphCache
-from pipeline.runtime.program import ByShapes, Shapes, offsets_of
+from pipeline.runtime.program import ByShapes, Shapes
 
-# A graph needs fixed addresses, so tensors are copied in and out. Past this size that costs more than it saves.
-_MOST_BYTES_TO_COPY = 4 << 20
+_DEFAULT_STREAMS = (0, 1, 2)  # null, legacy and per thread: TensorRT waits for the GPU when it is given one
 
 
-@dataclass(frozen=True)
-class _Replay:
-    context: Any  # a graph keeps using its context's state
-    graph: Graph
-    addresses: list[int]
+class Contexts[Context]:
+    """One profile's execution context. A captured graph keeps using its context's state, so it gets that for good."""
+
+    def __init__(self, first: Context) -> None:
+        self._current: Context | None = first
+        self._last_shapes: Shapes | None = None
+        self._in_graphs: list[Context] = []
+
+    def for_run(self, shapes: Shapes, make: Callable[[], Context]) -> Context:
+        if self._current is None:
+            self._current = make()
+        self._last_shapes = shapes
+        return self._current
+
+    def for_capture(self, shapes: Shapes) -> Context:
+        """TensorRT finishes its set-up in a context's first run of a shape, which cannot be captured."""
+        if self._current is None or shapes != self._last_shapes:
+            raise BertfuseError("before each capture of a TensorRT engine, make one plain call with the same shapes")
+        self._in_graphs.append(self._current)
+        self._current = None
+        return self._in_graphs[-1]
 
 
 class TensorRTProgram:
     def __init__(
         self, trt: Any, logger: Any, runtime: Any, engine: Any, manifest: Manifest, device: cuda.Device
     ) -> None:
-        self._trt, self._logger, self._engine, self._device = trt, logger, engine, device
+        self._trt, self._logger, self._engine = trt, logger, engine
         self._runtime = runtime  # it must outlive the engine
         self._profiles = [list(manifest.signature.shapes_at(*profile).values()) for profile in manifest.profiles]
         self.inputs = {each.name: self._dtype(each.name) for each in manifest.signature.inputs}
         self.outputs = {name: self._dtype(name) for name in manifest.signature.outputs}
         # Runs never overlap, so all contexts share one block of activations.
         self._activations = cuda.Memory(device, engine.device_memory_size_v2)
-        self._fixed = cuda.Memory(device, _MOST_BYTES_TO_COPY)
-        self._stream = cuda.Stream(device)
-        self._contexts = [self._new_context(profile) for profile in range(len(self._profiles))]
+        self._stream, self._handover = cuda.Stream(device), cuda.Event(device)
+        self._contexts = [Contexts(self._new_context(profile)) for profile in range(len(self._profiles))]
         # A context that a graph uses must not change, so shapes are worked out by contexts that never run.
         self._idle_contexts = [self._new_context(profile) for profile in range(len(self._profiles))]
-        self._captured_by_callers: set[Any] = set()
         self._output_shapes = ByShapes[Shapes]()
-        self._replays: GraphCache[_Replay] = GraphCache()
 
     def _dtype(self, name: str) -> np.dtype:
         dtype = self._engine.get_tensor_dtype(name)
@@ -92,32 +107,15 @@ class TensorRTProgram:
             self._output_shapes[shapes] = found
         return self._output_shapes[shapes]
 
-    def _context_for(self, shapes: Shapes, being_captured: bool) -> Any:
-        """A caller's graph gets the context that its warm-up ran in, and later runs get another."""
-        profile = self._profile_for(shapes)
-        if being_captured:
-            self._captured_by_callers.add(self._contexts[profile])
-        elif self._contexts[profile] in self._captured_by_callers:
-            self._contexts[profile] = self._new_context(profile)
-        return self._shaped(self._contexts[profile], shapes)
-
-    def _capture(self, shapes: Shapes, offsets: list[int], stream: int) -> _Replay:
-        context = self._shaped(self._new_context(self._profile_for(shapes)), shapes)
-        addresses = [self._fixed.address + offset for offset in offsets[:-1]]
-        self._execute(context, addresses, stream)  # TensorRT finishes its set-up in the first run of a shape
-        return _Replay(context, Graph(self._device, functools.partial(self._execute, context, addresses)), addresses)
-
     def enqueue(self, shapes: Shapes, addresses: Sequence[int], stream: int, replay: bool = True) -> None:
-        every, dtypes = shapes + self.output_shapes(shapes), [*self.inputs.values(), *self.outputs.values()]
-        offsets = offsets_of(every, dtypes)
-        if replay and offsets[-1] <= _MOST_BYTES_TO_COPY:
-            sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(every, dtypes, strict=True)]
-            if found := self._replays.get(shapes, lambda: self._capture(shapes, offsets, stream)):
-                moves = list(zip(found.addresses, addresses, sizes, strict=True))
-                for fixed, callers, size in moves[: len(shapes)]:
-                    cuda.copy(fixed, callers, size, stream)
-                found.graph.launch(stream)
-                for fixed, callers, size in moves[len(shapes) :]:
-                    cuda.copy(callers, fixed, size, stream)
-                return
-        self._execute(self._context_for(shapes, being_captured=not replay), addresses, stream)
+        contexts = self._contexts[profile := self._profile_for(shapes)]
+        make = functools.partial(self._new_context, profile)
+        context = self._shaped(contexts.for_run(shapes, make) if replay else contexts.for_capture(shapes), shapes)
+        if stream not in _DEFAULT_STREAMS:
+            self._execute(context, addresses, stream)
+            return
+        self._handover.record(stream)
+        self._handover.hold(self._stream.handle)
+        self._execute(context, addresses, self._stream.handle)
+        self._handover.record(self._stream.handle)
+        self._handover.hold(stream)

@@ -89,8 +89,8 @@ class Chain:
     def _enqueue(self, first: int, count: int, stream: int) -> None:
         self._library.enqueue(self._first_step + first * host.STEP.itemsize, count, stream)
 
-    def _capture(self, first: int, count: int) -> Graph:
-        return Graph(self._device, functools.partial(self._enqueue, first, count))
+    def _graph_of(self, first: int, count: int) -> Graph:
+        return Graph(self._device, self._library, functools.partial(self._enqueue, first, count))
 
     def _bind(self, shapes: Shapes, addresses: Sequence[int]) -> None:
         if shapes != self._shapes:
@@ -100,20 +100,21 @@ class Chain:
             self._addresses[slot] = addresses[index]
 
     def enqueue(self, shapes: Shapes, addresses: Sequence[int], stream: int, replay: bool = True) -> None:
-        def capture_whole() -> Graph:
+        def build_whole() -> Graph:
             self._bind(shapes, addresses)
-            return self._capture(0, len(self._steps))
+            return self._graph_of(0, len(self._steps))
 
-        def capture_inner() -> dict[int, Graph]:
-            return {first: self._capture(first, count) for first, count, replayed in self._rows if replayed}
+        def build_inner() -> dict[int, Graph]:
+            return {first: self._graph_of(first, count) for first, count, replayed in self._rows if replayed}
 
         if shapes not in self._fitting:
             self.reserve(shapes)
-        if replay and (whole := self._whole_graphs.get((shapes, *addresses), capture_whole)):
+        replay = replay and self._library.builds_graphs
+        if replay and (whole := self._whole_graphs.get((shapes, *addresses), build_whole)):
             whole.launch(stream)
             return
         self._bind(shapes, addresses)
-        inner = self._inner_graphs.get(shapes, capture_inner) if replay else None
+        inner = self._inner_graphs.get(shapes, build_inner) if replay else None
         for first, count, replayed in self._rows if inner else [(0, len(self._steps), False)]:
             if inner and replayed:
                 inner[first].launch(stream)
@@ -123,12 +124,16 @@ class Chain:
     def seconds_by_node(self, stream: int, repeats: int = 8) -> dict[str, float]:
         """Each node alone, with warm caches, on the buffers of the last run that was not a replay."""
 
-        def repeat(index: int, capturing: int) -> None:
+        def repeat(index: int, onto: int) -> None:
             for _ in range(repeats):
-                self._enqueue(index, 1, capturing)
+                self._enqueue(index, 1, onto)
 
         times = {}
         for index, node in enumerate(self._blueprint.nodes):
             self._enqueue(index, 1, stream)
-            times[node.name] = Graph(self._device, functools.partial(repeat, index)).seconds(stream) / repeats
+            if self._library.builds_graphs:
+                taken = Graph(self._device, self._library, functools.partial(repeat, index)).seconds(stream)
+            else:
+                taken = cuda.seconds(self._device, functools.partial(repeat, index, stream), stream)
+            times[node.name] = taken / repeats
         return times

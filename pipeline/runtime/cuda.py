@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import mmap
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +14,7 @@ from cuda.bindings import driver
 from pipeline.plugins.errors import BertfuseError
 
 ALIGNMENT = 256
+OLDEST_DRIVER = (12, 8)  # in CUDA's versions. cuda-bindings times events through a function of 12.8.
 _Attribute = driver.CUdevice_attribute
 
 
@@ -35,16 +38,20 @@ def why_no_gpu() -> str | None:
         return "no NVIDIA driver is installed"
     if status:
         return f"the NVIDIA driver finds no usable GPU ({status.name})"
-    too_old = (version := checked(driver.cuDriverGetVersion())) < 12000
-    return f"the NVIDIA driver supports only CUDA {version // 1000}, and 12 is needed" if too_old else None
+    if (version := _driver_version()) < OLDEST_DRIVER:
+        found, needed = (".".join(map(str, each)) for each in (version, OLDEST_DRIVER))
+        return f"the NVIDIA driver supports only CUDA {found}, and {needed} (driver 570) is needed"
+    return None
+
+
+def _driver_version() -> tuple[int, int]:
+    version = checked(driver.cuDriverGetVersion())
+    return version // 1000, version % 1000 // 10
 
 
 def driver_version() -> tuple[int, int] | None:
     """The newest CUDA that the driver supports."""
-    if why_no_gpu():
-        return None
-    version = checked(driver.cuDriverGetVersion())
-    return version // 1000, version % 1000 // 10
+    return None if why_no_gpu() else _driver_version()
 
 
 class Device:
@@ -55,6 +62,7 @@ class Device:
             raise BertfuseError(f"an engine needs a GPU to run, and {reason}. Session also takes an ONNX file")
         if not 0 <= index < (count := checked(driver.cuDeviceGetCount())):
             raise BertfuseError(f"there is no GPU {index}: this machine has {count}")
+        self.process = os.getpid()
         self.index, self._handle = index, checked(driver.cuDeviceGet(index))
         major = checked(driver.cuDeviceGetAttribute(_Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, index))
         minor = checked(driver.cuDeviceGetAttribute(_Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, index))
@@ -75,16 +83,24 @@ class Device:
         """Releases the handle when its owner goes, on whichever thread that happens."""
 
         def finish() -> None:
-            with self:
-                release(handle)
+            if os.getpid() == self.process:  # a forked child cannot use CUDA, and the handle is still its parent's
+                with self:
+                    release(handle)
 
         weakref.finalize(owner, finish).atexit = False
         return handle
 
 
-@functools.cache
+_devices = functools.cache(Device)
+
+
 def device_at(index: int) -> Device:
-    return Device(index)
+    if (device := _devices(index)).process != os.getpid():
+        raise BertfuseError(
+            "this process was forked from one that had used the GPU, and CUDA does not survive a fork: "
+            'start workers with the "spawn" method, or open the first session after the fork'
+        )
+    return device
 
 
 class Memory:
@@ -102,6 +118,17 @@ class PinnedMemory:
         self.size = size
         self.address = int(device.own(self, driver.cuMemFreeHost, checked(driver.cuMemAllocHost(max(size, 1)))))
         self.bytes = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self.address))
+
+
+class RegisteredMemory:
+    """Ordinary memory that the GPU can write directly. Unlike PinnedMemory, a forked child gets its own copy."""
+
+    def __init__(self, device: Device, size: int) -> None:
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+        self.size, self.address = size, np.frombuffer(pages, np.uint8).ctypes.data
+        checked(driver.cuMemHostRegister(self.address, size, 0))
+        self._pages = pages  # the release holds them too, so they are mapped until it has run
+        device.own(self, lambda held: driver.cuMemHostUnregister(held[0]), (self.address, pages))
 
 
 class Stream:
@@ -149,6 +176,17 @@ def synchronize(stream: int) -> None:
 
 def copy(to: int, source: int, size: int, stream: int) -> None:
     checked(driver.cuMemcpyAsync(to, source, size, stream))
+
+
+def copy_rows_to_host(to: int, source: int, source_stride: int, row_bytes: int, rows: int, stream: int) -> None:
+    """The start of each row, to dense rows."""
+    if row_bytes == source_stride or rows == 1:
+        return copy(to, source, rows * row_bytes, stream)
+    plan = driver.CUDA_MEMCPY2D()
+    plan.srcMemoryType, plan.srcDevice, plan.srcPitch = driver.CUmemorytype.CU_MEMORYTYPE_DEVICE, source, source_stride
+    plan.dstMemoryType, plan.dstHost, plan.dstPitch = driver.CUmemorytype.CU_MEMORYTYPE_HOST, to, row_bytes
+    plan.WidthInBytes, plan.Height = row_bytes, rows
+    return checked(driver.cuMemcpy2DAsync(plan, stream))
 
 
 def garbage(device: Device, size: int) -> Memory:

@@ -5,26 +5,26 @@ from collections.abc import Callable, Hashable
 
 from cuda.bindings import driver
 
-from pipeline.runtime.cuda import Device, Stream, checked, seconds
+from pipeline.plugins.native import host
+from pipeline.runtime.cuda import Device, checked, seconds
 
 CAPACITY = 256
-# A capture costs as much as several plain runs, so a shape must come back before it gets one.
+# Building a graph costs as much as several plain runs, so a shape must come back before it gets one.
 _SIGHTINGS_WITH_ROOM, _SIGHTINGS_TO_EVICT = 8, 128
 _MAX_COUNTED = 16384
 
 
 class Graph:
-    """What `enqueue` puts on a stream, to be replayed on any."""
+    """The kernels that `enqueue` launches through the library, to be replayed on any stream.
 
-    def __init__(self, device: Device, enqueue: Callable[[int], None]) -> None:
-        self._device, stream = device, Stream(device)
-        checked(driver.cuStreamBeginCapture(stream.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+    It is built node by node. While a stream is being captured, another thread that synchronises the device fails.
+    """
+
+    def __init__(self, device: Device, library: host.Library, enqueue: Callable[[int], None]) -> None:
+        self._device, graph = device, checked(driver.cuGraphCreate(0))
         try:
-            enqueue(stream.handle)
-        finally:
-            ended = driver.cuStreamEndCapture(stream.handle)
-        graph = checked(ended)
-        try:
+            with library.launching_into(int(graph)):
+                enqueue(0)
             self._handle = device.own(self, driver.cuGraphExecDestroy, checked(driver.cuGraphInstantiate(graph, 0)))
         finally:
             driver.cuGraphDestroy(graph)
@@ -38,14 +38,14 @@ class Graph:
         return seconds(self._device, lambda: self.launch(stream), stream)
 
 
-class GraphCache[Captured]:
-    """Keeps the captures of the most recently used shapes."""
+class GraphCache[Built]:
+    """Keeps the graphs of the most recently used shapes."""
 
     def __init__(self) -> None:
-        self._kept: OrderedDict[Hashable, Captured] = OrderedDict()
+        self._kept: OrderedDict[Hashable, Built] = OrderedDict()
         self._sightings: Counter[Hashable] = Counter()
 
-    def get(self, shapes: Hashable, capture: Callable[[], Captured]) -> Captured | None:
+    def get(self, shapes: Hashable, build: Callable[[], Built]) -> Built | None:
         """None means that this run goes without a graph."""
         if (found := self._kept.get(shapes)) is not None:
             self._kept.move_to_end(shapes)
@@ -59,5 +59,5 @@ class GraphCache[Captured]:
         if full:
             self._kept.popitem(last=False)
             self._sightings.clear()
-        self._kept[shapes] = capture()
+        self._kept[shapes] = build()
         return self._kept[shapes]

@@ -1,7 +1,7 @@
 """Runs a program on buffers of its own, so that its CUDA graphs serve callers' arrays wherever those lie."""
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,7 @@ from pipeline.plugins.plan import next_power_of_two
 from pipeline.runtime import cuda
 from pipeline.runtime.copier import Copier
 from pipeline.runtime.program import CACHED_SHAPES, ByShapes, Program, Shapes, offsets_of
+from pipeline.runtime.results import SMALLEST_BYTES, ResultPool
 
 _FIRST_BYTES = 1 << 20
 _LONGEST_STEP, _MOST_ADDED_TOKENS = 16, 128
@@ -58,6 +59,7 @@ class Staging:
         self.rounded = functools.lru_cache(CACHED_SHAPES)(rounding.shapes_for if rounding else lambda given: given)
         self._dtypes = [*program.inputs.values(), *program.outputs.values()]
         self._by_token = [bool(rounding and name in rounding.by_token) for name in program.outputs]
+        self._results = ResultPool(device)
         self._reserve(_FIRST_BYTES)
 
     def _reserve(self, size: int) -> None:
@@ -82,7 +84,7 @@ class Staging:
         return self._copier is not None and self.rounded(given) != given
 
     def run_arrays(self, feeds: Mapping[str, np.ndarray], stream: int) -> dict[str, np.ndarray]:
-        """With one copy to the GPU and one back."""
+        """With one copy to the GPU, and one back for small results."""
         arrays = [feeds[name] for name in self._program.inputs]
         given = tuple([array.shape for array in arrays])
         layout = self._layout_for(self.rounded(given))
@@ -94,14 +96,30 @@ class Staging:
         host, gpu, middle = self._host.address, self.memory.address, layout.middle
         cuda.copy(gpu, host, middle, stream)
         self._program.enqueue(layout.shapes, layout.addresses, stream)
-        cuda.copy(host + middle, gpu + middle, layout.end - middle, stream)
         outputs = zip(layout.outputs, self._by_token, strict=True)
         views = [view[real] if by_token else view for view, by_token in outputs]
-        results = list(map(_touched_like, views))
+        if layout.end - middle < SMALLEST_BYTES:
+            cuda.copy(host + middle, gpu + middle, layout.end - middle, stream)
+            lent: list[np.ndarray | None] = [None] * len(views)
+        else:
+            lent = list(self._fetch_each(layout, views, stream))
+        results = [_touched_like(view) if array is None else array for view, array in zip(views, lent, strict=True)]
         cuda.synchronize(stream)
-        for result, view in zip(results, views, strict=True):
-            result[...] = view
+        for result, view, array in zip(results, views, lent, strict=True):
+            if array is None:
+                result[...] = view
         return dict(zip(self._program.outputs, results, strict=True))
+
+    def _fetch_each(self, layout: _Layout, views: list[np.ndarray], stream: int) -> Iterator[np.ndarray | None]:
+        """Starts each output's copy: straight into the array that it yields, or else into the output's view."""
+        for view, whole, address in zip(views, layout.outputs, layout.addresses[len(layout.inputs) :], strict=True):
+            array = self._results.array(view.shape, view.dtype) if view.nbytes >= SMALLEST_BYTES else None
+            if array is None:
+                cuda.copy(whole.ctypes.data, address, whole.nbytes, stream)
+            else:
+                rows = len(array)
+                cuda.copy_rows_to_host(array.ctypes.data, address, whole.strides[0], array.strides[0], rows, stream)
+            yield array
 
     def output_shapes(self, given: Shapes) -> Shapes:
         views, length = zip(self._layout_for(self.rounded(given)).outputs, self._by_token, strict=True), given[0][1]

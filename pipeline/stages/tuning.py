@@ -121,7 +121,7 @@ def _tune_problem(problem: Problem, counts: list[int], library: host.Library, de
         for tile in rivals[rows]:
             enqueue = functools.partial(chains[tile].enqueue, shapes, [memory.address] * 2, replay=False)
             enqueue(stream.handle)
-            replays[tile] = Graph(device, enqueue)
+            replays[tile] = Graph(device, library, enqueue)
         times = np.median([[replay.seconds(stream.handle) for replay in replays.values()] for _ in range(_ROUNDS)], 0)
         times[0] *= _MARGIN
         winners[rows] = rivals[rows][times.argmin()]

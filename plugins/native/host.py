@@ -4,7 +4,8 @@ import ctypes
 import hashlib
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from ctypes import CFUNCTYPE, POINTER, byref, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -75,6 +76,7 @@ class Library:
         self._file.bertfuseLastError.restype = c_char_p
         self._enqueue = self._file.bertfuseEnqueue
         self._enqueue.argtypes = (c_void_p, c_int32, c_void_p)
+        self.builds_graphs = hasattr(self._file, "bertfuseLaunchInto")  # the library of a 0.4.0 engine does not
         count = c_int32()
         creators = self._file.bertfuseCreators(byref(count))[: count.value]
         self._creators = {_virtual(creator, 6, c_char_p).decode(): creator for creator in creators}
@@ -102,6 +104,15 @@ class Library:
         """For each STEP at that address: onShapeChange if it is due, then enqueue."""
         if self._enqueue(steps, count, stream):
             self.check(False)
+
+    @contextmanager
+    def launching_into(self, graph: int) -> Iterator[None]:
+        """Meanwhile, what this thread enqueues does not run: each kernel becomes a node of the CUDA graph."""
+        self._file.bertfuseLaunchInto(c_void_p(graph))
+        try:
+            yield
+        finally:
+            self._file.bertfuseLaunchInto(None)
 
 
 _opened: dict[str, ctypes.CDLL] = {}

@@ -73,8 +73,8 @@ def planned(launches, shapes):
             yield binary.entry.encode(), size(launch.grid), binary.threads, shared_bytes, True, STREAM, arguments
 
 
-def launches_follow_the_plan(library, driver, cases):
-    """Also on a thread that has no CUDA context, and in a copy that has heard no onShapeChange."""
+def recording(driver):
+    """The launches that the driver sees, those that it should see, and the callback, which must be kept."""
     found, wanted = [], []
 
     @OnLaunch
@@ -83,8 +83,34 @@ def launches_follow_the_plan(library, driver, cases):
         found.append((*launch[:-1], [launch[-1][index][:length] for index, length in enumerate(lengths)]))
 
     c_void_p.in_dll(driver, "onLaunch").value = ctypes.cast(record, c_void_p).value
+    return found, wanted, record
+
+
+def shapes_of(tensors):
+    return [each["sizes"][: each["rank"]].tolist() for each in tensors["dims"]]
+
+
+def graph_is_a_chain_of_the_same_launches(library, driver, cases):
+    """Meanwhile another thread's launches go to their stream, as do this thread's afterwards."""
+    (found, wanted, _record), counts = recording(driver), np.zeros(3, np.uint64)
+    with library.launching_into(counts.ctypes.data), ThreadPoolExecutor(1) as other_thread:
+        for op, fields, _, launches, tensors in cases:
+            plugin, due = library.create(op, fields).attached(), list(planned(launches, shapes_of(tensors)))
+            wanted += [(*launch[:4], False, None, launch[-1]) for launch in due] + due
+            enqueue(library, plugin, tensors)
+            other_thread.submit(enqueue, library, plugin, tensors).result()
+    nodes = len(wanted) // 2
+    wanted += due
+    enqueue(library, plugin, tensors)
+    assert found == wanted
+    assert counts.tolist() == [nodes, nodes - 1, nodes - 1]
+
+
+def launches_follow_the_plan(library, driver, cases):
+    """Also on a thread that has no CUDA context, and in a copy that has heard no onShapeChange."""
+    found, wanted, _record = recording(driver)
     for op, fields, plan, launches, tensors in cases:
-        shapes = [each["sizes"][: each["rank"]].tolist() for each in tensors["dims"]]
+        shapes = shapes_of(tensors)
         plugin = library.create(op, fields).clone()
         dtype, shape, workspace = build_phase(plugin, tensors)
         assert (dtype, [size.evaluate(shapes) for size in shape]) == (tensors["type"][-1], shapes[-1])

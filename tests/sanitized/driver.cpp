@@ -1,6 +1,7 @@
 // A libcuda.so.1 that runs nothing. It reads what it is given through NVIDIA's own declarations, and reports launches.
 #include <cuda.h>
 
+#include <cstdint>
 #include <cstring>
 #include <map>
 #include <set>
@@ -85,6 +86,29 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
              config->blockDimX * config->blockDimY * config->blockDimZ, config->sharedMemBytes, dependent,
              config->hStream, arguments);
   return needsContext();
+}
+
+// A graph is the address of three counts: its nodes, its edges, and those of the edges that are dependent launches.
+CUresult cuGraphAddKernelNode_v2(CUgraphNode* node, CUgraph graph, const CUgraphNode*, size_t dependencies,
+                                 const CUDA_KERNEL_NODE_PARAMS_v2* given) {
+  if (dependencies || given->extra || given->kern || given->ctx) return CUDA_ERROR_INVALID_VALUE;
+  *node = reinterpret_cast<CUgraphNode>(++reinterpret_cast<uintptr_t*>(graph)[0]);
+  if (onLaunch)
+    onLaunch(reinterpret_cast<const char*>(given->func), given->gridDimX * given->gridDimY * given->gridDimZ,
+             given->blockDimX * given->blockDimY * given->blockDimZ, given->sharedMemBytes, false, nullptr,
+             given->kernelParams);
+  return needsContext();
+}
+
+CUresult cuGraphAddDependencies_v2(CUgraph graph, const CUgraphNode* from, const CUgraphNode* to,
+                                   const CUgraphEdgeData* edge, size_t count) {
+  auto* counts = reinterpret_cast<uintptr_t*>(graph);
+  const bool isLastPair =
+      reinterpret_cast<uintptr_t>(*from) == counts[0] - 1 && reinterpret_cast<uintptr_t>(*to) == counts[0];
+  counts[1] += count;
+  counts[2] += edge->type == CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC &&
+               edge->from_port == CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC && !edge->to_port;
+  return isLastPair ? needsContext() : CUDA_ERROR_INVALID_VALUE;
 }
 
 }  // extern "C"

@@ -23,11 +23,24 @@ struct LaunchConfig {
   unsigned attributeCount;
 };
 
+struct KernelNode {
+  void* function;
+  unsigned grid[3], block[3], sharedBytes;
+  void **arguments, **extra;
+  void *kernel, *context;
+};
+struct Edge { unsigned char fromPort, toPort, type, reserved[5]; };
+constexpr Edge kAfterCompletion{}, kDependentLaunch{1, 0, 1, {}};
+
+thread_local void* openGraph = nullptr;
+thread_local void* lastNode = nullptr;
+
 void* symbol(const char* name) {
   static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
   if (!library) throw std::runtime_error("the NVIDIA driver (libcuda.so.1) is not installed");
   void* found = dlsym(library, name);
-  if (!found) throw std::runtime_error(std::string("the NVIDIA driver lacks ") + name + ": it must support CUDA 12");
+  if (!found)
+    throw std::runtime_error(std::string("the NVIDIA driver lacks ") + name + ": it must support CUDA 12.8");
   return found;
 }
 
@@ -46,6 +59,15 @@ void call(void* function, const char* name, Arguments... arguments) {
     static void* const function = symbol(#name); \
     call(function, #name, __VA_ARGS__);         \
   } while (false)
+
+void addNode(void* kernel, const LaunchShape& shape, void** arguments) {
+  const KernelNode added{kernel, {shape.blocks, 1, 1}, {shape.threads, 1, 1}, shape.sharedBytes, arguments, {}, {}, {}};
+  void* node = nullptr;
+  CUDA(cuGraphAddKernelNode_v2, &node, openGraph, static_cast<void**>(nullptr), size_t{0}, &added);
+  const Edge* edge = shape.dependent ? &kDependentLaunch : &kAfterCompletion;
+  if (lastNode) CUDA(cuGraphAddDependencies_v2, openGraph, &lastNode, &node, edge, size_t{1});
+  lastNode = node;
+}
 
 }  // namespace
 
@@ -99,10 +121,13 @@ void encode(TensorMap& map, void* address, const MapShape& shape) {
 }
 
 void launch(void* kernel, const LaunchShape& shape, void** arguments, void* stream) {
+  if (openGraph) return addNode(kernel, shape, arguments);
   LaunchAttribute dependent{kDependentLaunchAttribute, {1}};
   LaunchConfig config{{shape.blocks, 1, 1}, {shape.threads, 1, 1}, shape.sharedBytes, stream, &dependent,
                       shape.dependent ? 1u : 0u};
   CUDA(cuLaunchKernelEx, &config, kernel, arguments, static_cast<void**>(nullptr));
 }
+
+void launchInto(void* graph) noexcept { openGraph = graph, lastNode = nullptr; }
 
 }  // namespace bertfuse::driver

@@ -29,4 +29,7 @@ void* loadKernel(std::string_view cubin, const char* entry, int sharedBytes);
 void encode(TensorMap& map, void* address, const MapShape& shape);
 void launch(void* kernel, const LaunchShape& shape, void** arguments, void* stream);
 
+// From now on this thread's launches become nodes of the graph, each after the one before. Null ends that.
+void launchInto(void* graph) noexcept;
+
 }  // namespace bertfuse::driver

@@ -1,4 +1,5 @@
 // Runs a row of plugins in one call, for the direct backend: a Python loop would be slower than the kernels.
+#include "driver.h"
 #include "plugin.h"
 
 namespace bertfuse {
@@ -24,5 +25,7 @@ BERTFUSE_EXPORT int32_t bertfuseEnqueue(Step* steps, int32_t count, void* stream
   }
   return 0;
 }
+
+BERTFUSE_EXPORT void bertfuseLaunchInto(void* graph) { driver::launchInto(graph); }
 
 }  // namespace bertfuse
