@@ -24,7 +24,7 @@ def on_cpu(model: Model, feeds: Arrays) -> Arrays:
 
 
 def _unpacked(tokens: np.ndarray, layout: np.ndarray) -> np.ndarray:
-    """kernels/packing.py describes the layout. In a reference body it is the mask, and nothing has moved."""
+    """kernels/common/packing.py describes the layout. In a reference body it is the mask, and nothing has moved."""
     sequence = tokens.shape[1]
     if layout.shape[1] == sequence:
         return tokens

@@ -31,7 +31,7 @@ class Holds(Enum):
 class Reads(Enum):
     """Which tokens of its data a row of the output depends on."""
 
-    OWN_TOKEN = auto()  # and not on where that lies, so tokens may be packed or left out
+    OWN_TOKEN = auto()  # but not on its position, so tokens may be packed or left out
     FIRST_TOKEN = auto()  # position 0, even if it is padding
     UNMASKED_TOKENS = auto()  # of its sequence: all of them, if the node has neither mask nor layout
 
