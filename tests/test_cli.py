@@ -4,11 +4,12 @@ import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 import pipeline
-from pipeline import BertfuseError
+from pipeline import BertfuseError, console
 from pipeline.artifact.manifest import Manifest
 from pipeline.backends import tensorrt
 from pipeline.settings import PRESETS, Settings, resolve
@@ -109,6 +110,28 @@ def test_onnxruntime_keeps_no_telemetry(bert_onnx, tmp_path, monkeypatch):
     (home := tmp_path / "home").mkdir()
     assert bertfuse(tmp_path, "fuse", bert_onnx, HOME=str(home), XDG_CACHE_HOME=str(home)).returncode == 0
     assert not list(home.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("command", "topics"),
+    [
+        ([], {"Make an engine": "compile", "Use it": "run", "Check it": "doctor", "The steps of compile": "fuse"}),
+        (["compile"], {"Arguments": "bert-base-uncased", "Precision": "--fp8", "Plugins": "--no-gemm", "General": "--help"}),
+        (["run"], {"Input": "--text-column", "Prompts": "--prompt-name", "Output": "--keep"}),
+    ],
+)
+def test_help_is_grouped_by_topic(command, topics, tmp_path):
+    sections = dict(part.partition(":\n")[::2] for part in bertfuse(tmp_path, *command, "--help").stdout.split("\n\n"))
+    assert all(word in sections[topic] for topic, word in topics.items())
+
+
+def test_long_step_prints_a_few_plain_lines_without_a_terminal(monkeypatch, capsys):
+    now = 0
+    monkeypatch.setattr(console, "time", SimpleNamespace(monotonic=lambda: now))
+    with console.progress_bar() as show:
+        for now in range(40):
+            show("Compiling kernels", now, 40)
+    assert capsys.readouterr().err == "Compiling kernels: 15 of 40\nCompiling kernels: 30 of 40\n"
 
 
 def test_verbose_shows_the_traceback(tmp_path):

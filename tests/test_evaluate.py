@@ -15,7 +15,7 @@ from pipeline.stages.export import export
 from pipeline.stages.fuse import fuse
 from pipeline.text import squad
 from pipeline.text.batches import encode
-from pipeline.text.examples import read_examples
+from pipeline.text.readers import read_examples
 from tests import models
 
 ROWS = [(("Fine, thanks", "Café"), "1"), (("No; never", 'A "b"'), "0")]
@@ -45,7 +45,7 @@ def test_files_as_people_save_them(name, content, tmp_path):
         ("a.csv", b"text,label\nfine,1\nwell, well,0\n", "line 3 has 3 cells"),
         ("a.jsonl", b'{"text": "a"}\n{"text": \n', "line 2 is not JSON"),
         ("a.csv", b'text\n"two\nlines"\n"stray\nnext\n', "line 4 opens a quote"),
-        ("a.csv", b"query,text\nwhen,at seven\n", "both 'text' and 'query'"),
+        ("a.csv", b"query,text\nwhen,at seven\n", "both 'query' and 'text'"),
         ("a.jsonl", b'{"words": "a"}', "line 1 has no text"),
         ("a.txt", "café".encode("cp1252"), "not UTF-8"),
         ("a.txt", "cafe".encode("utf-16-le"), "not UTF-8"),

@@ -60,7 +60,8 @@ def busy_worker_of_two(process):
 
 
 def test_killed_worker_loses_no_row_and_a_bad_line_keeps_them(scorer, tmp_path):
-    with running(scorer, [*map(json.dumps, TEXTS), "{"], tmp_path, "--workers", "2") as process:
+    records = [json.dumps({"id": -number, "text": text}) for number, text in enumerate(TEXTS)]
+    with running(scorer, [*records, "{"], tmp_path, "--workers", "2", "--keep", "id") as process:
         victim = wait_until(lambda: busy_worker_of_two(process), process)
         first = process.stdout.readline()
         victim.kill()
@@ -73,7 +74,7 @@ def test_killed_worker_loses_no_row_and_a_bad_line_keeps_them(scorer, tmp_path):
         rows = [json.loads(line) for line in (first, *process.stdout)]
         said = process.stderr.read()
         assert process.wait() == 1
-    assert [row["text"] for row in rows] == TEXTS
+    assert [(row["row"], row["id"], row["text"]) for row in rows] == [(n, -n, text) for n, text in enumerate(TEXTS)]
     with TextModel(scorer) as model:
         np.testing.assert_allclose([r["logit"] for r in rows], [r["logit"] for r in model.run(TEXTS)], atol=1e-4)
     assert "line 8001 is not JSON" in said.splitlines()[-1]

@@ -18,6 +18,7 @@ from pipeline.commands.run import run
 from pipeline.passes.ir.model import Model
 from pipeline.settings import LABELS
 from pipeline.text import model as text_model
+from pipeline.text.columns import Columns
 from pipeline.text.tasks import labels_of
 from tests import models
 from tests.test_evaluate import fused_file
@@ -61,7 +62,48 @@ def test_parquet_in_and_both_array_formats_out(embedder, tmp_path):
     for name in ("out.npy", "out.parquet"):
         run(embedder[0], [], None, tmp_path / "in.parquet", tmp_path / name)
     np.testing.assert_allclose(found := np.load(tmp_path / "out.npy"), embedder[1].encode(TEXTS * 3), atol=1e-4)
-    assert parquet.read_table(tmp_path / "out.parquet").to_pydict() == {"text": TEXTS * 3, "embedding": found.tolist()}
+    assert parquet.read_table(tmp_path / "out.parquet").to_pydict() == {
+        "row": [*range(12)],
+        "text": TEXTS * 3,
+        "cut": [False] * 12,
+        "embedding": found.tolist(),
+    }
+
+
+def test_records_say_their_row_their_kept_cells_and_whether_they_were_cut(embedder, tmp_path, capsys):
+    texts = ["red", "", "long text " * 20, "oslo"]
+    rows = f"a,007,red\n\nb,8,\n,,\nc,9,{texts[2]}\nd,10,oslo\n"
+    (source := tmp_path / "in.csv").write_text("cut,id,message\n" + rows)
+    run(embedder[0], [], None, source, tmp_path / "out.jsonl", columns=Columns("message", keep=("id", "cut")))
+    found = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    np.testing.assert_allclose([each.pop("embedding") for each in found], embedder[1].encode(texts), atol=1e-4)
+    assert found == [
+        {"row": row, "id": number, "input_cut": letter, "text": text, "cut": text is texts[2]}
+        for row, number, letter, text in zip([0, 1, 3, 4], ["007", "8", "9", "10"], "abcd", texts, strict=True)
+    ]
+    said = capsys.readouterr().err
+    assert all(part in said for part in ("Blank lines skipped: 2.", "empty text: 1.", "written as 'input_cut'"))
+
+
+def test_kept_column_that_changes_its_type_keeps_the_answers_before_it(embedder, tmp_path):
+    (source := tmp_path / "in.jsonl").write_text("\n".join(json.dumps({"id": n, "text": "a"}) for n in (1, 2, 3, 4.5)))
+    with pytest.raises(BertfuseError, match="'id' do not fit one Parquet type"):
+        run(embedder[0], [], None, source, tmp_path / "out.parquet", columns=Columns(keep=("id",)))
+    assert parquet.read_table(tmp_path / "out.parquet")["id"].to_pylist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("texts", "output", "options", "said"),
+    [
+        ([], "out.npy", {"columns": Columns(keep=("id",))}, "holds only the vectors"),
+        (["a"], "out.jsonl", {"columns": Columns("body")}, "give it with --input"),
+        (["a"], "out.jsonl", {"prompt": "", "prompt_name": "query"}, "either --prompt-name or --prompt"),
+    ],
+)
+def test_flags_that_cannot_apply_are_refused(texts, output, options, said, tmp_path):
+    (source := tmp_path / "in.csv").write_text("id,text\n1,a\n")
+    with pytest.raises(BertfuseError, match=said):
+        run(tmp_path / "unopened.onnx", texts, None, None if texts else source, tmp_path / output, **options)
 
 
 @pytest.mark.parametrize("bad", [b'{"text": ', b'{"text": "caf\xe9"}', b'{"text": "a", "text_pair": "b"}'])
@@ -77,8 +119,8 @@ def test_bad_line_keeps_earlier_answers_and_an_earlier_file(bad, embedder, tmp_p
 @pytest.mark.parametrize(
     ("source", "content", "output", "said"),
     [
-        ("a.csv", "first,second\n", "out.jsonl", "no header"),
-        ("a.csv", "Text,text\na,b\n", "out.jsonl", "two columns named 'text'"),
+        ("a.csv", "first,second\n", "out.jsonl", "columns are 'first', 'second': choose one with --text-column"),
+        ("a.csv", "Text,text\na,b\n", "out.jsonl", "both 'Text' and 'text'"),
         ("a.jsonl", "1" * 5000, "out.jsonl", "line 1 cannot be read"),
         ("a.txt", "fine", "out.csv", r"\.jsonl or \.parquet or \.npy"),
         ("a.jsonl", '"fine"', "a.jsonl", "is the input too"),

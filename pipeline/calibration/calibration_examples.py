@@ -14,7 +14,7 @@ from pipeline.plugins.dtypes import Arrays
 from pipeline.plugins.errors import BertfuseError
 from pipeline.settings import DEFAULT_SEQUENCE
 from pipeline.text.batches import encode, feeds_of
-from pipeline.text.examples import read_examples
+from pipeline.text.readers import read_examples
 from pipeline.validation.feeds import DISTINCT_ROWS, PADDINGS, make_feed
 
 _UNUSUAL_LENGTHS = (1, 2, 4, 8, 16, 32, 64)

@@ -15,7 +15,8 @@ from pipeline.passes.limits.run_cost import read_runnable
 from pipeline.plugins.errors import BertfuseError
 from pipeline.text import squad
 from pipeline.text.batches import Batch, Row, batches_of, count_cut, encode, rows_of
-from pipeline.text.examples import Example, read_examples
+from pipeline.text.examples import Example
+from pipeline.text.readers import read_examples
 from pipeline.text.runner import Runner, longest_text, on_cpu, runner_of
 from pipeline.text.tasks import Task, labels_of, task_of
 

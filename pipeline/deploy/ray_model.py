@@ -21,6 +21,8 @@ from pipeline.text.tasks import task_of
 _GPU_BLOCK, _CPU_BLOCK = 16384, 512  # texts in a worker's turn: on a GPU, several chunks, so that tokenising overlaps
 _MOST_ATTEMPTS = 4  # at one block
 
+Prompts = dict[str, str | None]  # the keywords of TextModel.answer_chunks
+
 
 def _fingerprint(path: Path) -> str | None:
     named = path / manifest.NAME if path.is_dir() else path
@@ -41,8 +43,9 @@ class _Attempts:
 class _Worker:
     """An error is a result, so that it arrives in order, after the answers before it."""
 
-    def __init__(self, path: Path, fingerprint: str, attempts: Any) -> None:
+    def __init__(self, path: Path, fingerprint: str, attempts: Any, prompts: Prompts) -> None:
         self._path, self._fingerprint, self._attempts = path, fingerprint, attempts
+        self._prompts = prompts
         self._model: TextModel | None = None
 
     def _opened(self) -> TextModel:
@@ -63,7 +66,7 @@ class _Worker:
                     f"{_MOST_ATTEMPTS} workers died on the texts from {block.wheres[0]} to {block.wheres[-1]}: "
                     "if memory ran out, lower --workers"
                 )
-            for each in self._opened().answer_chunks(map(Example, block.wheres, block.texts)):
+            for each in self._opened().answer_chunks(map(Example, block.wheres, block.texts), **self._prompts):
                 results.append(each)
         except BertfuseError as error:
             results.append(error)
@@ -85,7 +88,9 @@ class RayModel:
             )
         self.runs_on = f"{self._workers} Ray worker{'s' * (self._workers > 1)}"
 
-    def _results(self, blocks: list[Any]) -> Iterator[tuple[str | None, list[Answered | BertfuseError]]]:
+    def _results(
+        self, blocks: list[Any], prompts: Prompts
+    ) -> Iterator[tuple[str | None, list[Answered | BertfuseError]]]:
         data = self._ray.data
         context = data.DataContext.get_current()
         context.execution_options.preserve_order = True
@@ -94,7 +99,7 @@ class RayModel:
         try:
             answered = data.from_arrow_refs(blocks).map(
                 _Worker,
-                fn_constructor_args=(self._path, _fingerprint(self._path), attempts),
+                fn_constructor_args=(self._path, _fingerprint(self._path), attempts, prompts),
                 compute=data.ActorPoolStrategy(size=min(self._workers, len(blocks))),
                 **({"num_gpus": 1} if self._gpus else {"num_cpus": 1}),
             )
@@ -102,7 +107,9 @@ class RayModel:
         except self._ray.exceptions.RayError as error:
             raise BertfuseError(f"Ray gave up, and --verbose shows its log: {first_line(error)}") from error
 
-    def answer_chunks(self, examples: Iterable[Example]) -> Iterator[Answered]:
+    def answer_chunks(
+        self, examples: Iterable[Example], *, prompt_name: str | None = None, prompt: str | None = None
+    ) -> Iterator[Answered]:
         """The input goes to Ray's object store first, which spills to disk, so that any block can be run again."""
         blocks, failures, told = [], [], set()
         for block in chunks_of(examples, self.task, _GPU_BLOCK if self._gpus else _CPU_BLOCK):
@@ -110,7 +117,7 @@ class RayModel:
                 failures.append(block)
             else:
                 blocks.append(self._ray.put(pyarrow.table({"block": [pickle.dumps(block)]})))
-        for runs_on, results in self._results(blocks) if blocks else ():
+        for runs_on, results in self._results(blocks, {"prompt_name": prompt_name, "prompt": prompt}) if blocks else ():
             if runs_on and runs_on not in told:
                 told.add(runs_on)
                 say(f"A worker runs on {runs_on}.")
