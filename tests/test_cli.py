@@ -116,7 +116,10 @@ def test_onnxruntime_keeps_no_telemetry(bert_onnx, tmp_path, monkeypatch):
     ("command", "topics"),
     [
         ([], {"Make an engine": "compile", "Use it": "run", "Check it": "doctor", "The steps of compile": "fuse"}),
-        (["compile"], {"Arguments": "bert-base-uncased", "Precision": "--fp8", "Plugins": "--no-gemm", "General": "--help"}),
+        (
+            ["compile"],
+            {"Arguments": "bert-base-uncased", "Precision": "--fp8", "Plugins": "--no-gemm", "General": "--help"},
+        ),
         (["run"], {"Input": "--text-column", "Prompts": "--prompt-name", "Output": "--keep"}),
     ],
 )

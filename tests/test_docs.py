@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import sysconfig
+import warnings
 from pathlib import Path
 
 import huggingface_hub
@@ -18,8 +19,10 @@ import pytest
 import torch
 from sentence_transformers import SentenceTransformer
 
+import pipeline
 from pipeline.commands.cli import app
 from pipeline.runtime import cuda
+from pipeline.session import Session
 from pipeline.settings import DEFAULT_MODEL
 from tests import models
 
@@ -29,6 +32,7 @@ PAGES = list(dict.fromkeys([ROOT / "README.md", ROOT / "docs/python.md", *sorted
 SENTENCES = (ROOT / "pipeline/validation/sentences.txt").read_text(encoding="utf-8")
 # Installers, what needs a GPU or TensorRT, NVIDIA's own builder, and the server, which the client's example starts.
 NOT_RUN = re.compile(r"^(scripts/|pip |trtexec |tritonserver |python builder\.py|python -m benchmarks\.)| --tune\b")
+NEVER = "it installs, or needs a GPU or TensorRT"
 OURS = re.compile(r"(bertfuse|python -m pipeline) ")
 HUB_NAME = re.compile(r"""compile[ (]"?([\w-]+/[\w.-]+)(?<!\.ckpt)(?<!\.onnx)["\s]""")
 HEADS = {
@@ -56,6 +60,8 @@ def write_users_files():
     for name in ("texts.txt", "my-sentences.txt"):
         Path(name).write_text(SENTENCES, encoding="utf-8")
     Path("texts.csv").write_text("id,text\n1,A ferry\n2,Two ferries\n")
+    Path("tickets.csv").write_text("id,category,message\n17,complaint,It broke\n18,question,How?\n")
+    Path("hits.csv").write_text("id,search,hit\n1,a ferry,a boat\n2,a ferry,a poem\n")
     Path("my-scored-pairs.csv").write_text("a ferry,a boat,4\na ferry,a poem,0\nseven,eight,2\n")
     (squad := Path("squad")).mkdir()
     models.save(squad, "bert", "ForQuestionAnswering", max_position_embeddings=384)
@@ -65,32 +71,46 @@ def write_users_files():
     )
 
 
+def reason_to_skip(example):
+    """None if the example can run here from start to end."""
+    if " --trt " in example or NOT_RUN.search(example):
+        return NEVER
+    needs = ["ray"] * ("--ray" in example) + ["tritonclient", "pytriton"] * ("tritonclient" in example)
+    return next((f"no {name}" for name in needs if importlib.util.find_spec(name) is None), None)
+
+
 def run_shell(block):
     """Our commands run in this process, which saves importing PyTorch for each. A shell gets the others together."""
+    if " --trt " in block:
+        return {block: NEVER}
     lines = [line for line in block.replace("\\\n", "").splitlines() if line.strip() and not line.startswith("#")]
-    commands = [command.strip() for line in lines for command in line.split("&&") if not NOT_RUN.search(line)]
-    if importlib.util.find_spec("ray") is None:
-        commands = [command for command in commands if "--ray" not in command]
+    outcomes = {command.strip(): reason_to_skip(line) for line in lines for command in line.split("&&")}
+    commands = [command for command, skipped in outcomes.items() if not skipped]
     if all(OURS.match(command) and "--ray" not in command for command in commands):
         for command in commands:
             assert not app(shlex.split(OURS.sub("", command, 1), comments=True), standalone_mode=False), command
     else:
         ours = f'bertfuse() {{ {shlex.quote(sys.executable)} -m pipeline "$@"; }}'
         subprocess.run(["bash", "-euo", "pipefail", "-c", "\n".join([ours, *commands])], check=True)
-    return len(commands)
+    return outcomes
 
 
 def run_python(block):
-    if cuda.why_no_gpu():
-        block = block.split("with pipeline.Session(")[0]
-    if "tritonclient" not in block:
-        exec(block, {})
-    elif importlib.util.find_spec("tritonclient") and importlib.util.find_spec("pytriton"):
+    if skipped := reason_to_skip(block):
+        return {block: skipped}
+    if "tritonclient" in block:
         from tests.test_triton_server import serving
 
         with serving(Path("models").resolve(), Path.cwd()) as (_, _, port):
             exec(block.replace("127.0.0.1:8001", f"127.0.0.1:{port}"), {})
-    return 1
+    else:
+        exec(block, {})
+    return {block: None}
+
+
+def session_on_the_export(path):
+    """With no GPU, the export that `compile` left in the folder stands in for the engine."""
+    return Session(Path(path) / "model.onnx" if Path(path).is_dir() else path)
 
 
 def test_commands_and_programs_run(tmp_path, monkeypatch):
@@ -101,15 +121,24 @@ def test_commands_and_programs_run(tmp_path, monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(socket.socket, "connect", lambda _, address: pytest.fail(f"it connected to {address}"))
-    blocks = [block for page in PAGES for block in blocks_of(page) if " --trt " not in block[1]]
+    blocks = [block for page in PAGES for block in blocks_of(page)]
     for name in {DEFAULT_MODEL, *(name for _, code in blocks for name in HUB_NAME.findall(code))}:
         stand_in_for(name)
     write_users_files()
-    ran = 0
+    if cuda.why_no_gpu():
+        monkeypatch.setattr(pipeline, "Session", session_on_the_export)
+    outcomes = {}
     for language, code in blocks:
         print(code, file=sys.stderr)
-        ran += run_shell(code) if language == "sh" else run_python(code)
-    assert ran >= 20
+        outcomes |= run_shell(code) if language == "sh" else run_python(code)
+    assert sum(skipped is None for skipped in outcomes.values()) >= 22
+    never = [example for example, skipped in outcomes.items() if skipped == NEVER]
+    assert not [
+        example for example in never if (OURS.match(example) or "import " in example) and "--tune" not in example
+    ]
+    for example, skipped in outcomes.items():
+        if skipped not in (None, NEVER):
+            warnings.warn(f"not run, as there is {skipped}: {example.splitlines()[0]}", stacklevel=1)
     assert all(Path(made).exists() for made in ("vectors.npy", "reference.json", "models/minilm/config.pbtxt"))
 
 

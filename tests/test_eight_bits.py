@@ -42,7 +42,7 @@ def build_8(precision):
 def test_cache_serves_another_profile_and_no_other_model(build_8, precision, bert_onnx, tmp_path, capsys):
     cache = str(tmp_path / "calibration.json")
     build_8(bert_onnx, tmp_path / "first", calib=str(SENTENCES), calib_path=cache)
-    assert f"{precision.upper()}: 8 of 8 GEMMs" in capsys.readouterr().err
+    assert f"{precision.upper()}: 8 of 8 linear layers" in capsys.readouterr().err
     assert "ferry" not in Path(cache).read_text()
     assert min(verdict.least_cosine for verdict in validate(tmp_path / "first").verdicts) > 0.99
     build_8(bert_onnx, tmp_path / "second", calib_path=cache, sequence_length=(20,))
@@ -121,7 +121,7 @@ def test_trained_ranges_need_no_examples(build_8, precision, bert_onnx, tmp_path
     quantised.by_onnxruntime(bert_onnx, tmp_path / "trained.onnx")
     build_8(tmp_path / "trained.onnx", tmp_path / "engine")
     assert (
-        f"{precision.upper()}: 8 of 8 GEMMs, 100% of their work. The ranges are the model's own"
+        f"{precision.upper()}: 8 of 8 linear layers, 100% of their work. The ranges are the model's own"
         in capsys.readouterr().err
     )
     assert min(verdict.least_cosine for verdict in validate(tmp_path / "engine").verdicts) > 0.98
@@ -138,7 +138,7 @@ def test_model_that_relies_on_its_clamps_keeps_them(build_8, tmp_path, capsys):
     with pytest.raises(BertfuseError, match="build with --int8"):
         validate(tmp_path / "fused.onnx")
     build_8(path, tmp_path / "engine")
-    assert "4 of 4 GEMMs" in capsys.readouterr().err
+    assert "4 of 4 linear layers" in capsys.readouterr().err
     assert min(verdict.least_cosine for verdict in validate(tmp_path / "engine").verdicts) > 0.995
 
 
@@ -149,7 +149,7 @@ def test_clamp_that_cannot_be_kept_is_named(capsys):
     trained.store(model, {first: (-1, 1), head: (-1, 1)})
     restructured = lowering.restructure(model).model
     assert list(choose_gemms(model, Settings(precision="int8"), print, restructured).ranges) == [first]
-    assert f"not clamped: {head}." in capsys.readouterr().err
+    assert f"not clipped: {head}." in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("content", [b"", b"PK\3\4 cut short", b"text"])

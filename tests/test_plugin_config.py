@@ -38,5 +38,8 @@ def test_engine_validates(settings, bert_onnx, tmp_path, capsys):
     """On the GPU if there is one, and else on the reference bodies."""
     config = {"backend": "direct", "batch_size": 3, "sequence_length": 40, **settings}
     manifest = Manifest.load(pipeline.compile(bert_onnx, tmp_path / "engine", config=config))
-    assert ("This will cost speed" in capsys.readouterr().err) == ("precision" not in settings)
+    said = capsys.readouterr().err
+    assert ("This will cost speed" in said) == ("precision" not in settings)
+    assert ("slower than PyTorch" in said.partition("Building")[0]) == ("attention_plugin" in settings)
+    assert said.endswith("its attention runs on the CPU.\n" if "attention_plugin" in settings else "\nPassed.\n")
     assert np.array_equal([each.limit for each in manifest.signature.inputs], [200, 2, 2])

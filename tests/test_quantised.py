@@ -81,7 +81,7 @@ def test_fake_quantised_export(opset, tmp_path, capsys):
     peaks = {"attention_self_qkv": 5, "attention_output_dense": 3, "intermediate_dense": 6, "output_dense": 3.5}
     assert trained.input_ranges(model) == {f"l0_{n}": pytest.approx((-p * 128 / 127, p)) for n, p in peaks.items()}
     np.testing.assert_array_equal(weights_of(model.graph)["l0_output_dense_kernel"], module.down.weight().detach())
-    assert "GEMMs with a trained input range: 4" in as_text(inspect(output))
+    assert "Linear layers with an input range from quantisation-aware training: 4" in as_text(inspect(output))
     assert min(verdict.least_cosine for verdict in validate(output).rounded) > 0.999
 
 

@@ -8,9 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx_graphsurgeon as gs
 import pytest
 
 from pipeline import BertfuseError
+from pipeline.artifact.inspection import leftover_lines
 from pipeline.artifact.loading import Artifact
 from pipeline.artifact.saving import save_model
 from pipeline.passes.io.reading import read_model
@@ -20,6 +22,7 @@ from pipeline.stages.build import build
 from pipeline.stages.fuse import fuse
 from pipeline.stages.validate import validate
 from pipeline.validation.judge import judge
+from pipeline.validation.slowness import has_unfused_attention
 from pipeline.validation.suite import comparison_of, feeds_of
 
 ROOT = Path(__file__).parent.parent
@@ -62,7 +65,7 @@ def test_engine_passes_and_says_what_ran(bert_engine):
     report = validate(bert_engine)
     assert {verdict.output for verdict in report.verdicts} == {"last_hidden_state", "pooler_output"}
     assert min(verdict.least_cosine for verdict in report.verdicts) > 0.9999
-    assert (report.not_run is None) == report.ran.startswith("the engine (")
+    assert (report.not_run is None) == report.ran.startswith("the engine on the GPU (")
     with pytest.raises(BertfuseError, match="is off by"):
         validate(bert_engine, least_cosine=1 - 1e-12)
 
@@ -140,13 +143,41 @@ def test_stock_polygraphy_commands_of_the_docs(bert_onnx, tmp_path):
     assert "is off by" in done.stdout
 
 
-def test_page_of_an_engine_that_passes(bert_engine, tmp_path):
+def test_page_of_an_engine_that_passes(bert_engine, bert_onnx, tmp_path):
     report = validate(bert_engine, page=tmp_path / "page.html")
     assert len(report.layers) > 8
     assert all(0 < layer.share_of_limit < 1 for layer in report.layers)
     page = (tmp_path / "page.html").read_text()
     assert all(part in page for part in (">passed</span>", "data:image/svg+xml", "l1_output_dense_bias"))
+    assert "The limit: cosine similarity 0.999 for each token and text." in page
+    assert f"{bert_onnx.parent.name}/model.onnx</code>" in page
     assert "http" not in page
+
+
+def test_each_reason_for_a_missed_fusion_is_said_once():
+    left = [{"op": "Softmax", "node": f"n{n}", "reason": "it is odd" if n == 5 else "it is causal"} for n in range(12)]
+    assert leftover_lines({"leftovers": left}) == [
+        "  11 Softmax ('n0' and others): it is causal",
+        "  1 Softmax ('n5'): it is odd",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("chain", "is_attention"),
+    [("Softmax Cast MatMul", True), ("Attention", True), ("MatMul Softmax ArgMax", False)],
+)
+def test_only_a_softmax_that_weighs_values_counts_as_unfused_attention(chain, is_attention):
+    graph, tensors = gs.Graph(), [gs.Variable("x")]
+    for op in chain.split():
+        tensors = graph.layer(op=op, inputs=tensors, outputs=[op])
+    assert has_unfused_attention(graph) == is_attention
+
+
+def test_build_and_validate_end_by_saying_that_attention_runs_on_the_cpu(bert_onnx, tmp_path, capsys):
+    build(bert_onnx, tmp_path / "engine", Settings(backend="direct", batch_size=(2,), attention_plugin=False))
+    assert "slower than PyTorch" in capsys.readouterr().err.splitlines()[-1]
+    validate(tmp_path / "engine")
+    assert capsys.readouterr().err.splitlines()[-1].startswith("Passed, but the engine will be slower than PyTorch")
 
 
 def test_page_of_a_failure_keeps_names_as_text(bert_onnx, tmp_path):

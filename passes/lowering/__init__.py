@@ -1,5 +1,6 @@
 """The lowering passes, in order: from a fused graph to the one that a backend gets."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -36,7 +37,9 @@ def restructure(fused: Model, config: PluginConfig = _EVERYTHING) -> Lowered:
     """The engine's nodes, still in FP32 and on padded tokens. Calibration runs this."""
     beyond = {node.name: why for node in ops.plugins_in(fused.graph) if (why := ops.of(node).limit(node))}
     model = fused.expanded(lambda node: node.name in beyond or node.op in config.disabled)
-    notes = [f"{name} runs as standard nodes: {why}" for name, why in beyond.items()]
+    notes = [
+        f"a fused node gets no kernel, as {why} ({count} in all)" for why, count in Counter(beyond.values()).items()
+    ]
     graph = model.graph
     lift_constants(graph)
     fold = FoldedWeights()
@@ -73,4 +76,4 @@ def lower_to_standard(fused: Model, dtype: np.dtype) -> Lowered:
     """The graph for a backend that has no plugin layers."""
     model = fused.copy()
     precision.narrow(model.graph, dtype)
-    return Lowered(model.expanded(), ["the engine has no plugins: it runs their reference bodies, padding included"])
+    return Lowered(model.expanded(), ["this backend runs its own layers, not our kernels, and computes padding too"])

@@ -14,6 +14,21 @@ from pipeline.passes.quantised import trained
 from pipeline.plugins import ops
 
 Description = dict[str, Any]
+MEANINGS = {
+    "EmbLayerNorm": "looks up the embeddings, adds them and normalises",
+    "QKVToContext": "attention",
+    "SkipLayerNorm": "adds the residual and normalises",
+    "FC": "a linear layer, with its activation",
+    "Pool": "pools a text's tokens into one vector",
+    "Normalize": "scales a vector to length 1",
+    "SpanLogits": "the start or end logits of an answer",
+    "Pack": "finds the real tokens, so that padding is skipped",
+    "Unpack": "puts tokens back at their padded positions",
+    "FCSkip": "a linear layer that adds the residual",
+    "NormFC": "a linear layer that normalises its input",
+    "FCQKVToContext": "the query, key and value layers, with attention",
+    "FinishNorm": "a normalisation on its own",
+}
 
 
 def _architecture(model: Model) -> Description:
@@ -73,34 +88,59 @@ def counted(counts: Counter[str]) -> str:
     return ", ".join(f"{count} {name}" for name, count in counts.items()) or "none"
 
 
+def missed_fusions(description: Description) -> dict[tuple[str, str], list[str]]:
+    """The unfused nodes' names, by op and reason."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for each in description["leftovers"]:
+        groups.setdefault((each["op"], each["reason"]), []).append(each["node"])
+    return groups
+
+
 def leftover_lines(description: Description) -> list[str]:
-    return [f"  {each['op']} '{each['node']}': {each['reason']}" for each in description["leftovers"]]
+    return [
+        f"  {len(nodes)} {op} ('{nodes[0]}'{' and others' * (len(nodes) > 1)}): {reason}"
+        for (op, reason), nodes in missed_fusions(description).items()
+    ]
+
+
+def _fused_lines(counts: Counter[str]) -> list[str]:
+    width = max(map(len, counts), default=0)
+    lines = [f"{count:6} {op:{width}}  {MEANINGS.get(op, '')}".rstrip() for op, count in counts.items()]
+    return ["Fused nodes:", *lines] if lines else ["Fused nodes: none"]
 
 
 def fusion_lines(description: Description) -> list[str]:
-    lines = [f"Plugin nodes: {counted(description['plugin_nodes'])}"]
-    lines += [f"Standard nodes: {counted(description['standard_nodes'])}"]
+    lines = [*_fused_lines(description["plugin_nodes"]), f"Other ONNX nodes: {counted(description['standard_nodes'])}"]
     if ranges := description["trained_ranges"]:
-        lines.append(f"GEMMs with a trained input range: {len(ranges)}")
-    return lines + (["Left unfused:", *leftover_lines(description)] if description["leftovers"] else [])
+        lines.append(f"Linear layers with an input range from quantisation-aware training: {len(ranges)}")
+    return lines + (["Not fused, and why:", *leftover_lines(description)] if description["leftovers"] else [])
 
 
 def rounding_lines(dropped: int) -> list[str]:
     note = (
         f"Dropped {dropped} QuantizeLinear and DequantizeLinear pairs on activations, with their rounding and "
-        "clamping, so the results are not exactly the export's. `bertfuse validate` measures the difference."
+        "clipping, so the results are not exactly the export's. `bertfuse validate` measures the difference."
     )
     return [note] if dropped else []
+
+
+def _fact(key: str, value: Any) -> str:
+    if key == "profiles":
+        key, value = "largest batches (texts x tokens)", ", ".join(f"{texts} x {tokens}" for texts, tokens in value)
+    elif isinstance(value, bool):
+        value = "yes" if value else "no"
+    name = "GPU architecture" if key == "arch" else key.replace("_", " ")
+    return f"  {name}: {'not known' if value is None else value}"
 
 
 def as_text(description: Description) -> str:
     lines = [] if description.get("fused", True) else ["This file is not fused. Below is what `fuse` makes of it."]
     for section in ("engine", "architecture"):
         if section in description:
-            lines += [f"{section.capitalize()}:", *(f"  {k}: {v}" for k, v in description[section].items())]
+            lines += [f"{section.capitalize()}:", *(_fact(*each) for each in description[section].items())]
     lines.append("Inputs: " + ", ".join(f"{each['name']} ({each['type']})" for each in description["inputs"]))
     lines += ["Outputs: " + ", ".join(description["outputs"]), *fusion_lines(description)]
-    lines += [*rounding_lines(description["dropped_quantisers"]), "Weights:"]
+    lines += [*rounding_lines(description["dropped_quantisers"]), "Weights, and where each came from in the export:"]
     for name, origin in description["weights"].items():
         lines.append(f"  {name} <- {' + '.join(origin['sources']) or 'nothing'} ({origin['transform']})")
     return "\n".join(lines)

@@ -5,6 +5,7 @@ from pathlib import Path
 from pipeline.passes.ir.model import Model
 
 SOURCE = "bertfuse.source"  # the metadata key of a fused file's export, relative to the file
+MODEL_NAME = "bertfuse.model_name"  # and of the Hub name or the folder's name that it was exported from
 
 
 def export_of(model: Model, path: Path) -> Path | None:

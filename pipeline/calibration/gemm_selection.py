@@ -75,20 +75,24 @@ def uses_trained_ranges(fused: Model, settings: Settings) -> bool:
 def choose_gemms(fused: Model, settings: Settings, show: measuring.Show, model: Model) -> Quantisation:
     """`model` is the restructured form of `fused`."""
     if not (work := measuring.work_of(model)):
-        raise BertfuseError("no GEMM of this model can run in 8 bits: build it with --fp16")
+        raise BertfuseError("no linear layer of this model can run in 8 bits: build it with --fp16")
     if is_trained := uses_trained_ranges(fused, settings):
         ranges = _trained_ranges(fused)
-        remark = "The ranges are the model's own. With no examples, the guard did not run: --calib calibrates afresh."
+        remark = "The ranges are the model's own. Accuracy was not measured: --calib does that, with new ranges."
         gemms = [node.name for node in ops.plugins_in(model.graph) if ops.of(node).is_gemm]
         if unclamped := [name for name in gemms if name in ranges and name not in work]:
-            remark += f"\nThese cannot run in 8 bits, so their inputs are not clamped: {', '.join(unclamped)}."
+            remark += f"\nThese cannot run in 8 bits, so their inputs are not clipped: {', '.join(unclamped)}."
     else:
         result = _calibration(fused, model, settings, show)
         ranges = {name: np.array(each, FLOAT32) for name, each in result.ranges.items() if name not in result.in_fp16}
-        remark = f"1 - cosine on held-back examples: {result.loss:.2g}."
+        remark = f"Accuracy lost on held-out examples, as 1 - cosine similarity: {result.loss:.2g}."
         remark += f"\nKept in FP16 to meet --accuracy-budget: {', '.join(result.in_fp16)}." * bool(result.in_fp16)
     if not (chosen := {name: ranges[name] for name in work if name in ranges}):
-        raise BertfuseError("no GEMM that can run in 8 bits has a range: give --calib FILE, or build with --fp16")
+        raise BertfuseError(
+            "no linear layer that can run in 8 bits has a range: give --calib FILE, or build with --fp16"
+        )
     share = sum(work[name] for name in chosen) / sum(work.values())
-    say(f"{settings.precision.upper()}: {len(chosen)} of {len(work)} GEMMs, {share:.0%} of their work. {remark}")
+    say(
+        f"{settings.precision.upper()}: {len(chosen)} of {len(work)} linear layers, {share:.0%} of their work. {remark}"
+    )
     return Quantisation(EIGHT_BITS[settings.precision], chosen, is_trained)

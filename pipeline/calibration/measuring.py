@@ -75,7 +75,7 @@ class Guard:
         tokens = np.cumsum([max(array.size for array in example.values()) for example in self._examples])
         count, work, harm = int(np.searchsorted(tokens, _RANKING_TOKENS)) + 1, work_of(self._model), {}
         for done, name in enumerate(self._names):
-            show("Ranking GEMMs by sensitivity", done, len(self._names))
+            show("Finding the layers that 8 bits harm most", done, len(self._names))
             harm[name] = self.loss([name], count) / work[name]
         return sorted(harm, key=lambda name: -harm[name])
 
@@ -92,8 +92,8 @@ class Guard:
         count = bisect.bisect_left(range(len(ranking)), True, 1, key=lambda count: loss_without(count) <= budget)
         if count == len(ranking):
             raise BertfuseError(
-                f"8 bits cannot meet --accuracy-budget {budget:g}: 1 - cosine is {loss:.2g} with every GEMM, and "
-                f"{loss_without(count - 1):.2g} with only one. Raise the budget, or build with --fp16"
+                f"8 bits cannot meet --accuracy-budget {budget:g}: 1 - cosine is {loss:.2g} with every linear layer, "
+                f"and {loss_without(count - 1):.2g} with only one. Raise the budget, or build with --fp16"
             )
         return ranking[:count], loss_without(count)
 

@@ -250,7 +250,7 @@ def _bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Also draw the results, as a .png, .svg or .pdf file.")] = None,
 ) -> None:
-    """Time an engine: latency, throughput, GPU memory and time per plugin."""
+    """Time an engine: latency, throughput, GPU memory and time for each kind of fused node."""
     from pipeline.profiling import bench, bench_report
 
     if plot:

@@ -38,7 +38,7 @@ def _triton() -> tuple[str, str | None]:
     try:
         return importlib.metadata.version("triton"), None
     except importlib.metadata.PackageNotFoundError:
-        return "none", "`pip install triton` adds it"
+        return "none", "it compiles the GPU kernels, and only building needs it: `pip install triton`"
 
 
 def _tensorrt(backend: str) -> tuple[str, str | None]:
@@ -60,7 +60,7 @@ def report() -> Iterator[str]:
         yield f"{name + ':':14}{what}"
         if gap:
             yield f"{'':14}{gap[0].upper()}{gap[1:]}."
-    yield "\nBackends:"
+    yield "\nBackends, which run an engine. One is enough, and --backend chooses it:"
     for backend, needs in {
         TENSORRT: ("C++ compiler", "Triton", "TensorRT", "GPU"),
         DIRECT: ("C++ compiler", "Triton"),

@@ -15,7 +15,7 @@ def _table(rows: list[list[str]]) -> list[str]:
 
 
 def _title(results: Results) -> str:
-    return f"{results['gpu']}, {results['backend']}, {results['precision']}"
+    return f"{results['gpu']}, {results['backend']} backend, {results['precision'].upper()}"
 
 
 def _names(results: Results) -> list[str]:
@@ -34,9 +34,13 @@ def as_text(results: Results) -> str:
         for name, s in zip(names, shapes, strict=True)
     ]
     plugins = [[op, *(f"{shape['plugin_ms'][op]:.3f}" for shape in shapes)] for op in shapes[0]["plugin_ms"]]
-    lines = [f"{_title(results)}: {results['gpu_memory_mib']:,.0f} MiB of GPU memory. NumPy in and out.", ""]
-    lines += _table([["Shape", "p50 ms", "p90 ms", "p99 ms", "sequences/s", "tokens/s"], *speeds])
-    return "\n".join([*lines, "", *_table([["GPU ms by plugin", *names], *plugins])] if plugins else lines)
+    lines = [
+        f"{_title(results)}: {results['gpu_memory_mib']:,.0f} MiB of GPU memory.",
+        "Times include copying NumPy arrays in and out.",
+        "",
+    ]
+    lines += _table([["Texts x tokens", "median ms", "p90 ms", "p99 ms", "texts/s", "tokens/s"], *speeds])
+    return "\n".join([*lines, "", *_table([["GPU ms by fused node", *names], *plugins])] if plugins else lines)
 
 
 def require_plot_target(path: Path) -> None:
@@ -57,11 +61,11 @@ def draw(results: Results, path: Path) -> None:
         parts = [100 * shape["plugin_ms"][op] / sum(shape["plugin_ms"].values()) for shape in shapes]
         shares.barh(names, parts, left=start, label=op)
         start = [before + part for before, part in zip(start, parts, strict=True)]
-    for axes, label in ((latency, "Median latency, ms"), (throughput, "Sequences a second"), (shares, "% of GPU time")):
+    for axes, label in ((latency, "Median latency, ms"), (throughput, "Texts a second"), (shares, "% of GPU time")):
         axes.set_xlabel(label)
         axes.margins(x=0 if axes is shares else 0.25)
     latency.invert_yaxis()
-    latency.set_ylabel("Batch x sequence")
+    latency.set_ylabel("Texts x tokens")
     if shapes[0]["plugin_ms"]:
         figure.legend(loc="outside right center", frameon=False)
     figure.suptitle(_title(results))

@@ -33,6 +33,7 @@ from pipeline.runtime import copier, cuda
 from pipeline.settings import DEFAULT_BATCH, DEFAULT_SEQUENCE, Settings
 from pipeline.stages import tuning
 from pipeline.stages.fuse import fused_from
+from pipeline.validation.slowness import SLOWER_THAN_PYTORCH, has_unfused_attention
 
 DEFAULT_ARCH = "sm_90"
 MAX_ELEMENTS = 2**31 - 1  # in one tensor: kernels index with 32 bits
@@ -93,7 +94,7 @@ def _cost_notes(lowered: lowering.Lowered, backend: str) -> list[str]:
     if not standard or backend == RTX:
         return lowered.notes
     where = "on the CPU, with copies to and from the GPU" if backend == DIRECT else "as TensorRT's own layers"
-    return [*lowered.notes, f"these standard nodes run in FP32 {where}: {counted(standard)}"]
+    return [*lowered.notes, f"these ONNX nodes are not fused, so they run in FP32 {where}: {counted(standard)}"]
 
 
 def _run_once(folder: Path, fused: Model, export: Path | None, least_cosine: float | None) -> None:
@@ -105,15 +106,15 @@ def _run_once(folder: Path, fused: Model, export: Path | None, least_cosine: flo
     if built.why_not_runnable() is None:
         batch, sequence = built.manifest.profiles[-1]
         feed = odd_feed(built.signature, (batch, sequence), tokenizer.load(fused.metadata))
-        name, reference = "fused graph", fused
+        name, reference = "fused model", fused
         if trained.dropped_pairs(fused) and export and export.is_file():  # only the export has all its clamps
             name, reference = "export", read_runnable(export)
         validate.check(built, reference, [feed], least_cosine)
-        say(f"Ran the engine once: it agrees with the {name}.")
+        say(f"Ran the engine once on the GPU: it gives the outputs of the {name}.")
 
 
-def build_into(folder: Path, fused: Model, reference: Path | None, settings: Settings) -> None:
-    """Files that are in the folder already become the engine's extras."""
+def build_into(folder: Path, fused: Model, reference: Path | None, settings: Settings) -> bool:
+    """Files that are in the folder already become the engine's extras. Returns whether attention runs on the CPU."""
     if not any(map(ops.is_plugin, fused.graph.nodes)):
         raise BertfuseError("nothing in the model could be fused, so there is nothing to compile: is it BERT-like?")
     extras, profiles = files.files_in(folder), _profiles(fused, settings)
@@ -124,7 +125,9 @@ def build_into(folder: Path, fused: Model, reference: Path | None, settings: Set
     if backend == TENSORRT and target.name != (here := cuda.device_at(0).arch):
         raise BertfuseError(f"TensorRT builds for this machine's {here}, not for {target.name}: add --backend direct")
     if settings.precision in EIGHT_BITS and backend == RTX:
-        raise BertfuseError(f"--{settings.precision} needs plugin layers, and {backend} has none: use --fp16")
+        raise BertfuseError(
+            f"--{settings.precision} needs bertfuse's own kernels, which {backend} cannot run: use --fp16"
+        )
     if settings.precision == "fp8" and not target.has_fp8:
         raise BertfuseError(f"FP8 needs sm_89 (Ada) or newer, not {target.name}: use --int8 or --fp16")
     if (settings.calib or settings.calib_path) and settings.precision not in EIGHT_BITS:
@@ -134,6 +137,12 @@ def build_into(folder: Path, fused: Model, reference: Path | None, settings: Set
             f"--embed-plugins puts the library in a plan of the tensorrt backend, but this is {backend}"
         )
     plugin_config = _plugin_config(fused, settings)
+    if is_slow := backend == DIRECT and has_unfused_attention(fused.graph, plugin_config.disabled):
+        say(
+            f"Warning: {SLOWER_THAN_PYTORCH}. `bertfuse inspect` says why a layer was not fused. "
+            "--backend tensorrt or tensorrt-rtx keeps such layers on the GPU."
+        )
+    say(f"Building the engine in {settings.precision.upper()} for {target.name}...")
 
     with progress_bar() as show:
         if backend == RTX:
@@ -182,6 +191,7 @@ def build_into(folder: Path, fused: Model, reference: Path | None, settings: Set
         hidden_size=_hidden_size(fused),
     ).save(folder)
     _run_once(folder, fused, reference, settings.min_cosine)
+    return is_slow
 
 
 @contextmanager
@@ -195,12 +205,17 @@ def engine_folder(output: Path, *inputs: Path | None) -> Iterator[Path]:
         yield folder
         files.require_replaceable(output, manifest.files_of_engine(output))
     written = manifest.Manifest.load(output)
-    shapes = ", ".join(f"{batch} x {sequence}" for batch, sequence in written.profiles)
-    say(f"Wrote {output}: {written.backend}, {written.precision}, {written.arch}, up to {shapes}.")
+    shapes = ", or ".join(f"{batch} x {sequence}" for batch, sequence in written.profiles)
+    say(
+        f"Wrote {output}: an engine in {written.precision.upper()} for {written.arch} GPUs, on the {written.backend} "
+        f"backend, for batches of up to {shapes} (texts x tokens)."
+    )
 
 
 def build(source: Path, output: Path, settings: Settings) -> None:
     """An unfused file is fused on the way."""
     fused, export = fused_from(source, settings)
     with engine_folder(output, source, export) as folder:
-        build_into(folder, fused, export, settings)
+        is_slow = build_into(folder, fused, export, settings)
+    if is_slow:
+        say(f"Warning: {SLOWER_THAN_PYTORCH}.")

@@ -29,15 +29,18 @@ def compile_with(model: str, output: Path, settings: Settings) -> Path:
             write_export(model, source := folder / EXPORTED.name, settings)
         else:
             say_no_checkpoint(model, settings)
+        say("Fusing...")
         fused, export = fused_from(source, settings)
         say("\n".join(fusion_lines(describe(fused))))
         build_into(folder, fused, export, settings)
+        say("Checking the engine against the original model...")
         report = check(
             Artifact.at(folder),
             read_runnable(export if export and export.is_file() else source),
             least_cosine=settings.min_cosine,
         )
-        say("\n".join([*report.lines(), "Passed."]))
+        say("\n".join(report.lines()))
+    say(report.conclusion())
     return output
 
 

@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 
 from pipeline.artifact.loading import Artifact
+from pipeline.artifact.manifest import DIRECT
 from pipeline.artifact.signature import Signature
 from pipeline.backends import direct
 from pipeline.console import say
@@ -24,6 +25,7 @@ from pipeline.validation.feeds import Feed
 from pipeline.validation.judge import EIGHT_BIT_COSINE, Comparison, Verdict
 from pipeline.validation.report import Report
 from pipeline.validation.runners import ModelRunner, SessionRunner, compare
+from pipeline.validation.slowness import has_unfused_attention
 from pipeline.validation.suite import comparison_of, feeds_of
 
 _SECONDS_A_SHAPE = 0.2  # for the timings on the HTML page
@@ -47,7 +49,7 @@ def _require_same_interface(signature: Signature, reference: Model) -> None:
 
 
 def _run(target: Artifact, references: list[tuple[Model, Comparison]]) -> tuple[str, str | None, Model, layers.Run]:
-    """Fills the comparisons. Returns what ran, what did not, and a model with a way to run it for its inner tensors."""
+    """Fills the comparisons. Returns what ran, why no kernel did, and a model with a way to get its inner tensors."""
     obstacle, model = target.why_not_runnable(), target.model
     has_kernels = (target.path / library.NAME).exists()
     rows_stand_alone = not obstacle and all(map(ops.is_plugin, model.graph.nodes)) and not target.signature.fixed(0)
@@ -56,13 +58,12 @@ def _run(target: Artifact, references: list[tuple[Model, Comparison]]) -> tuple[
         with Session(target) as session:
             compare(SessionRunner(session.run, target.signature), *runners)
         tapped = functools.partial(_on_plugins, target.path) if has_kernels else layers.on_cpu
-        return f"the engine ({cuda.device_at(0).name})", None, model, tapped
-    ran, not_run = "the file in onnxruntime", None
+        return f"the engine on the GPU ({cuda.device_at(0).name})", None, model, tapped
+    ran, not_run = "the file in onnxruntime on the CPU", None
     if target.manifest:
-        ran, not_run = "the engine's graph and weights through the reference bodies", f"the kernels, since {obstacle}"
+        ran, not_run = "a CPU simulation of the engine, with its own weights,", obstacle
         if has_kernels:
-            created = direct.rehearse(model, host.Library(target.path / library.NAME))
-            ran = f"{created} plugins up to their first launch, and {ran}"
+            direct.rehearse(model, host.Library(target.path / library.NAME))
         model = as_reference(model)
     compare(ModelRunner(model), *runners)
     return ran, not_run, model, layers.on_cpu
@@ -78,12 +79,12 @@ def _failure(comparison: Comparison, by_layer: list[Verdict], rounded: Compariso
         fault = max(rounded.verdicts, key=lambda verdict: verdict.share_of_limit)
         advice = (
             " The cause is the export's quantisation of activations, which `fuse` dropped: without it, the two agree."
-            " If the model was trained to rely on its clamps, build with --int8, which keeps those on the GEMMs'"
-            " inputs. If quantising damaged it, `bertfuse evaluate` scores both, and --min-cosine sets another limit."
+            " If the model was trained to rely on that clipping, build with --int8, which keeps it for linear layers."
+            " If quantising damaged it, `bertfuse evaluate` scores both, and --min-cosine sets another limit."
         )
     else:
         return None
-    return f"the output '{fault.output}' {fault.fault} on the feed {fault.feed}.{advice}"
+    return f"the output '{fault.output}' {fault.fault} on the test batch of {fault.feed}.{advice}"
 
 
 def _examine(
@@ -107,7 +108,17 @@ def _examine(
         feed = known[(fault or max(small or comparison.verdicts, key=lambda verdict: verdict.share_of_limit)).feed]
         by_layer = list(layers.by_layer(model, tapped, reference, feed, comparison.least_cosine))
     return Report(
-        ran, not_run, comparison.verdicts, by_layer, _failure(comparison, by_layer, rounded), rounded.verdicts
+        ran=ran,
+        not_run=not_run,
+        verdicts=comparison.verdicts,
+        limit=comparison.limit,
+        layers=by_layer,
+        failure=_failure(comparison, by_layer, rounded),
+        rounded=rounded.verdicts,
+        rounded_limit=rounded.limit,
+        is_slow=bool(
+            target.manifest and target.manifest.backend == DIRECT and has_unfused_attention(target.model.graph)
+        ),
     )
 
 
@@ -132,6 +143,7 @@ def validate(
         raise BertfuseError(f"--report takes a file that ends in .html, not {page}")
     target = Artifact.at(path)
     reference = target.find_reference(reference)
+    say(f"Checking {path} against {reference}...")
     report = _examine(target, read_runnable(reference), None, least_cosine, wants_layers=page is not None)
     if page:
         from pipeline.profiling import bench, bench_report
@@ -139,7 +151,7 @@ def validate(
 
         timed = target.why_not_runnable() is None
         timings = bench_report.as_text(bench.bench(path, [], [], _SECONDS_A_SHAPE)) if timed else None
-        write_page(page, target, report, timings)
+        write_page(page, target, reference, report, timings)
         say(f"Wrote {page}.")
-    say("\n".join([*_passed(report).lines(), f"Passed against {reference}."]))
+    say("\n".join([*_passed(report).lines(), report.conclusion()]))
     return report

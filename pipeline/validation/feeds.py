@@ -13,7 +13,7 @@ from pipeline.artifact.signature import IDS, MASK, POSITIONS, TYPES, Input, Sign
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
-PADDINGS = ("right", "left", "holed", "none")
+PADDINGS = ("right", "left", "scattered", "none")
 # A larger batch repeats this many rows, so that the reference need not run them all.
 DISTINCT_ROWS = 5
 _SENTENCES = (Path(__file__).parent / "sentences.txt").read_text(encoding="utf-8").splitlines()
@@ -27,7 +27,7 @@ class Feed:
 
 
 def _mask(padding: str, length: int, sequence: int, generator: np.random.Generator) -> np.ndarray:
-    if padding == "holed":
+    if padding == "scattered":
         return generator.permutation(sequence) < length
     real = np.arange(sequence) < length
     return real[::-1] if padding == "left" else real
@@ -69,7 +69,9 @@ def make_feed(
             if text:
                 values[row, real[row]] = np.resize(text[each.role == TYPES], real[row].sum()) % (each.limit or 2**31)
         arrays[each.name] = values[repeated] if rows < batch and each.shape[0] is None else values
-    label = f"{batch} x {sequence}, {'text' if tokenizer else 'random ids'}, padding: {', '.join(paddings[:rows])}"
+    label = (
+        f"{batch} x {sequence} tokens ({'text' if tokenizer else 'random ids'}, padding: {', '.join(paddings[:rows])})"
+    )
     return Feed(label, arrays, real[repeated])
 
 

@@ -79,6 +79,13 @@ class Comparison:
     def first_fault(self) -> Verdict | None:
         return next((verdict for verdict in self.verdicts if verdict.fault), None)
 
+    @property
+    def limit(self) -> str:
+        """In words."""
+        if self.least_cosine is None:
+            return f"each value within {EXACT:g} x (1 + its size)"
+        return f"cosine similarity {self.least_cosine} for each {'text' if self.by_row else 'token and text'}"
+
     def _rows(self, name: str, values: np.ndarray, feed: Feed) -> np.ndarray:
         if name in self.unpadded:
             values = np.where(feed.real.reshape(*feed.real.shape, *[1] * (values.ndim - 2)), values, 0)

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from pipeline import files
 from pipeline.artifact import inspection
 from pipeline.artifact.loading import Artifact
+from pipeline.artifact.source import MODEL_NAME
 from pipeline.console import printable
 from pipeline.validation.judge import Verdict
 from pipeline.validation.report import Report
@@ -35,13 +36,18 @@ def _plot(layers: Sequence[Verdict]) -> str:
     return base64.b64encode(image.getvalue()).decode()
 
 
-def write_page(path: Path, target: Artifact, report: Report, timings: str | None) -> None:
+def write_page(path: Path, target: Artifact, reference: Path, report: Report, timings: str | None) -> None:
+    description = inspection.describe(target.model)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     page = environment.from_string(Path(__file__).with_name("page.html").read_text("utf-8")).render(
         name=target.path.resolve().name,
+        source=target.model.metadata.get(MODEL_NAME),
+        reference=reference,
         manifest=target.manifest,
         report=report,
-        model=inspection.describe(target.model),
+        model=description,
+        meanings=inspection.MEANINGS,
+        missed=inspection.missed_fusions(description),
         plot=_plot(report.layers) if report.layers else None,
         timings=timings,
     )

@@ -31,5 +31,5 @@ def load_data() -> Iterator[dict[str, np.ndarray]]:
 def compare_outputs(found: Mapping[str, np.ndarray], wanted: Mapping[str, np.ndarray]) -> Mapping[str, bool]:
     passed = _comparison()(found, wanted)
     for verdict in _comparison().verdicts[-len(passed) :]:
-        print(printable(f"{verdict.output} ({verdict.feed}): {verdict.fault or 'agrees'}"))
+        print(printable(f"{verdict.output}, {verdict.feed}: {verdict.fault or 'agrees'}"))
     return passed
