@@ -167,6 +167,12 @@ def test_blank_lines_are_counted_and_rows_keep_their_numbers(name, content, rows
     assert file.notes() == ["Blank lines skipped: 2."]
 
 
+def test_csv_quotes_that_join_what_could_be_rows_are_counted():
+    file = saved("a.csv", 'id,text\n1,"open\n2,the nail is 5"\n3,"two\nlines"\n')
+    assert texts_of(file) == ["open\n2,the nail is 5", "two\nlines"]
+    assert file.notes() == ["Rows whose quotes join lines that could each be a row: 1."]
+
+
 def test_calibration_does_not_take_ids_for_texts_and_says_how_it_read_a_bare_file(capsys):
     Path("a.csv").write_text(COMPLAINTS)
     with pytest.raises(BertfuseError, match="'message': name one text"):

@@ -16,7 +16,7 @@ from pipeline.plugins.errors import BertfuseError
 from pipeline.text import writers
 from pipeline.text.columns import Columns
 from pipeline.text.examples import Example, from_values
-from pipeline.text.lines import STDIN
+from pipeline.text.lines import STDIN, is_text, not_text
 from pipeline.text.model import Answered, TextModel
 from pipeline.text.readers import InputFile
 from pipeline.text.tasks import Task
@@ -145,6 +145,8 @@ def run(
     examples, stdout = _examples(texts, query, source, columns), sys.stdout  # Ray gets another
     if prompt_name is not None and prompt is not None:
         raise BertfuseError("give either --prompt-name or --prompt, not both")
+    if prompt and not is_text(prompt):
+        raise not_text("--prompt")
     if columns.keep and output and output.suffix.lower() == ".npy":
         raise BertfuseError("an .npy file holds only the vectors: for --keep, write a .parquet or .jsonl file")
     if output:

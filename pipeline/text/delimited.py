@@ -15,6 +15,7 @@ from pipeline.text.lines import MAX_LINE, format_of, lines_of
 BLANK = "Blank lines skipped"
 _TITLE = "Title lines skipped above the header"
 _UNQUOTED = "Rows whose quotes were read as a spreadsheet's quoting, and not as text"
+_JOINED = "Rows whose quotes join lines that could each be a row"
 _DELIMITERS = "\t;,"
 _ONE_COLUMN = "\0"  # as a delimiter: no line holds it
 _FIRST_LINES = 200
@@ -125,11 +126,18 @@ class _Rows:
                 f'{self._path}, line {number} {fault}: put the whole cell in quotes, and write each quote in it as ""'
             ) from error
         lines = [line, *(text for _, text in drawn_in)]
-        return self._unless_text(number, lines, cells) if layout.quotes_may_be_text else cells
+        if layout.quotes_may_be_text:
+            return self._unless_text(number, lines, cells)
+        if drawn_in and self._each_is_a_row(lines):
+            self._notes[_JOINED] += 1
+        return cells
+
+    def _each_is_a_row(self, lines: list[str]) -> bool:
+        return all(len(self._as_written(line)) == len(self._layout.names) for line in lines if line.strip())
 
     def _unless_text(self, number: int, lines: list[str], cells: list[str]) -> list[str]:
         """Quotes that are well formed count as quoting only around a cell that a spreadsheet would quote."""
-        each_is_a_row = all(len(self._as_written(line)) == len(self._layout.names) for line in lines if line.strip())
+        each_is_a_row = self._each_is_a_row(lines)
         if len(lines) > 1 and each_is_a_row:
             raise BertfuseError(
                 f"{self._path}, line {number} opens a quote that ends on line {number + len(lines) - 1}, so these "
