@@ -11,6 +11,10 @@ from typing import Any
 import numpy as np
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 class Code(enum.IntEnum):
     """The binary operations have the values of TensorRT's DimensionOperation."""
 
@@ -37,7 +41,7 @@ _BINARY: dict[Code, Callable[[int, int], int]] = {
     Code.EQUAL: operator.eq,
     Code.LESS: operator.lt,
     Code.FLOOR_DIV: operator.floordiv,
-    Code.CEIL_DIV: lambda a, b: -(-a // b),
+    Code.CEIL_DIV: ceil_div,
 }
 
 
@@ -167,16 +171,23 @@ class Tiles:
 
 
 @dataclass(frozen=True)
+class PtxName:
+    """Compiled in as the name that one of the kernel's arguments has in PTX, so that inline PTX can read it."""
+
+    argument: str
+
+
+@dataclass(frozen=True)
 class Launch:
-    kernel: str  # module.function, under kernels/
+    kernel: str  # folder.module.function, under kernels/
     grid: Expr
-    # Buffers, tiles and expressions are passed at run time. Anything else is compiled in, a dict as an object.
+    # Buffers, tiles and expressions are passed at run time. Anything else is compiled in: see kernels/configs.py.
     arguments: Mapping[str, Any]
     warps: int = 4
     stages: int = 1
     registers: int | None = None  # the most for a thread, where blocks must share a multiprocessor
     when: Expr = ALWAYS
-    warpgroups: int = 1  # that each run the kernel as if alone: see warpgroups.py
+    warpgroups: int = 1  # that each run the kernel as if alone: see codegen/warpgroups.py
     cluster: int = 1  # of so many blocks
     tail: int = 0  # bytes of shared memory that the kernel lays out itself, past the compiler's
     head: int | None = None  # the bytes that the compiler must lay out, where the kernel counts on their addresses

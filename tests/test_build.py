@@ -4,6 +4,7 @@ import importlib.util
 import itertools
 import json
 import math
+import re
 import shutil
 import signal
 import subprocess
@@ -34,10 +35,8 @@ from pipeline.plugins.codegen.compiler import compile_all, job_of
 from pipeline.plugins.codegen.warpgroups import aligned
 from pipeline.plugins.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from pipeline.plugins.launches import plan_of
-from pipeline.plugins.launches.tiles import Problem, fastest
 from pipeline.settings import Settings
 from pipeline.stages.build import build, build_into, engine_folder
-from pipeline.stages.tuning import TimingCache
 from pipeline.stages.validate import validate
 from tests import spellings
 from tests.graphs import Builder, assert_close, encoder, feeds_for, reference
@@ -46,10 +45,10 @@ SMALL = {"backend": "direct", "batch_size": (2,), "sequence_length": (16,)}
 needs_rtx = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="TensorRT-RTX is not installed")
 
 
-def machine_code(binary, folder):
+def dumped(binary, folder, option):
     (folder / "kernel.cubin").write_bytes(binary.cubin)
     tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-    return subprocess.run([tool, "-sass", folder / "kernel.cubin"], capture_output=True, text=True, check=True).stdout
+    return subprocess.run([tool, option, folder / "kernel.cubin"], capture_output=True, text=True, check=True).stdout
 
 
 @pytest.mark.parametrize(
@@ -69,7 +68,10 @@ def test_bert_base_compiles_to_tensor_core_code_within_shared_memory(arch, instr
     binaries = compile_all(job_of(launch, target) for each in launches.values() for launch in each)
     assert max(binary.shared_bytes for binary in binaries.values()) <= target.shared_bytes
     widest = launches[next(node.name for node in graph.nodes if node.op == "NormFC")][-1]
-    code = machine_code(binaries[job_of(widest, target)], tmp_path)
+    binary = binaries[job_of(widest, target)]
+    toolkit = re.search(r"(?:toolkit=|Tool Kit Version: )(\d+)\.?\d", dumped(binary, tmp_path, "-elf"))
+    assert toolkit[1] == "12", "a CUDA 12 driver could not load it"
+    code = dumped(binary, tmp_path, "-sass")
     assert [name for name in instructions if name not in code] == []
 
 
@@ -90,12 +92,11 @@ def test_writers_and_readers_of_statistics_agree_on_their_slots():
     plans = [
         plan_of(node, target, 64, 128) for node in graph.nodes if node.op in ("FCSkip", "FCQKVToContext", "NormFC")
     ]
-    launches = [
-        each for plan in plans for each in plan.launches if each.arguments.get("known") or each.arguments.get("made")
-    ]
+    launches = [each for plan in plans for each in plan.launches]
+    launches = [each for each in launches if each.arguments.get("statistics") or each.arguments.get("y_statistics")]
     for shape in [(1, 128), (3, 43), (16, 128), (17, 121), (64, 128)]:
         running = [each.arguments for each in launches if each.when.evaluate([shape], 132)]
-        assert len({each["C"]["slots"] if "C" in each else each["SLOTS"] for each in running}) == 1
+        assert len({each["GEMM"].epilogue.slots if "GEMM" in each else each["SLOTS"] for each in running}) == 1
 
 
 def test_lowered_graph_computes_what_the_fused_one_does():
@@ -264,20 +265,6 @@ def test_ctrl_c_stops_tensorrts_builder(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         tensorrt.build("tensorrt-rtx", tmp_path, 0, Signature.of(model.graph), [(2, 8)], Settings(), press_once)
     assert not (tmp_path / "model.engine").exists()
-
-
-def test_timing_cache_chooses_tiles_without_a_gpu(tmp_path):
-    problem, path = Problem(768, 768, 2, "none", True, True, Architecture.named("sm_90")), tmp_path / "timings.json"
-    with pytest.raises(BertfuseError, match="add --tune"):
-        TimingCache(path, tuning=False)
-    timings = TimingCache(path, tuning=True)
-    timings.winners[timings.key(problem, 128)] = "128x256x64/1"
-    timings.save()
-    assert TimingCache(path, tuning=False).choose(problem, 128).n == 256
-    assert TimingCache(path, tuning=False).choose(problem, 192) == fastest(problem, 192)
-    path.write_text("someone else's file")
-    with pytest.raises(BertfuseError, match="not a bertfuse timing cache"):
-        TimingCache(path, tuning=True)
 
 
 @pytest.mark.parametrize(("width", "heads"), [(64, 2), (312, 12)])

@@ -6,13 +6,21 @@ Buffers start as NaN, and each batch of several rows has one of garbage ids.
 import numpy as np
 import pytest
 
-from pipeline.plugins.launches import attention, gemm, hopper_gemm, tiles
+from pipeline.backends import direct
+from pipeline.plugins.architecture import Architecture
+from pipeline.plugins.launches import attention, gemm, sm90_gemm, tiles
+from pipeline.plugins.launches.attaching import attach_kernels
+from pipeline.plugins.launches.problem import slots_for
+from pipeline.plugins.launches.tiles import TileShape
 from pipeline.plugins.plan import Expr
 from pipeline.runtime import cuda
-from tests.graphs import assert_close, encoder, feeds_for, on_gpu, open_library, ragged, reference
+from pipeline.runtime.executor import Executor
+from tests.graphs import assert_close, encoder, feeds_for, lowered_for, on_gpu, open_library, ragged, reference
+from tests.stepwise import Stepwise
 
 pytestmark = pytest.mark.gpu
-TOLERANCES = {"fp16": 6e-3, "bf16": 5e-2, "fp8": 0.2, "int8": 0.08}
+# FP8 is held against the quantised reference, node by node. The others against the whole model in FP32.
+TOLERANCES = {"fp16": 6e-3, "bf16": 5e-2, "fp8": 6e-3, "int8": 0.08}
 EXAMPLES = feeds_for(ragged(*[1, 2, 3, 10, 100] * 12, 250))
 
 
@@ -24,21 +32,37 @@ def library(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def small_gpu(monkeypatch):
     """Small shapes then give each block many tiles, and reach the variants for a full GPU."""
-    monkeypatch.setattr(hopper_gemm, "PROCESSORS", Expr.of(4))
+    monkeypatch.setattr(sm90_gemm, "PROCESSORS", Expr.of(4))
     monkeypatch.setattr(attention, "PROCESSORS", Expr.of(8))
     monkeypatch.setattr(attention, "_FEWEST_MERGED_TILES", 0)
 
 
 @pytest.fixture
-def one_hopper_tile(monkeypatch):
+def one_sm90_tile(monkeypatch):
     if cuda.device_at(0).arch != "sm_90":
         pytest.skip("these kernels are for sm_90")
     monkeypatch.setattr(gemm, "BOUNDS", ())
 
 
+def id_of(shape):
+    return "-".join(str(int(each)) for each in shape)
+
+
+def traced_in_fp8(model, library, largest, features=None, choose=tiles.fastest):
+    """The check of each node, and an executor that gives every node's result."""
+    device, stepwise = cuda.device_at(0), Stepwise(lowered_for(model, "fp8", EXAMPLES))
+    here, graph = Architecture.named(device.arch), stepwise.traced.graph
+    attach_kernels(graph, Architecture(here.capability, features or here.features), *largest, choose=choose)
+    with device:
+        stages = direct.stages_of(stepwise.traced, library, device, {})
+        return stepwise, Executor(stages, [tensor.name for tensor in graph.outputs], device)
+
+
 def assert_right_at(shapes, model, precision, library, **options):
-    largest = map(max, zip(*shapes, strict=True))
+    largest = list(map(max, zip(*shapes, strict=True)))
     executor, random = on_gpu(model, library, *largest, precision, feeds=EXAMPLES, **options), np.random.default_rng(0)
+    if precision == "fp8":
+        stepwise, tracer = traced_in_fp8(model, library, largest, **options)
     for batch, sequence in shapes:
         mask = random.random((5, sequence)) < np.array([[1], [0.9], [1], [0.2], [0.7]])
         mask[:, 0] = True
@@ -47,20 +71,23 @@ def assert_right_at(shapes, model, precision, library, **options):
         feeds["input_ids"][~good] = random.integers(-(2**63), 2**63, sequence)
         found = executor.run_arrays(feeds)
         assert np.isnan(found["pooled"][~good]).all()
-        for name, wanted in reference(model, distinct).items():
-            assert_close(found[name][good], wanted[rows][good], mask[rows][good], TOLERANCES[precision])
+        if precision == "fp8":
+            results = tracer.run_arrays(feeds)
+            errors = stepwise.errors(feeds, results, good)
+            assert max(errors.values()) <= TOLERANCES[precision], errors
+            for name in found:
+                assert_close(found[name][good], results[name][good], mask[rows][good], 0)
+        else:
+            for name, wanted in reference(model, distinct).items():
+                assert_close(found[name][good], wanted[rows][good], mask[rows][good], TOLERANCES[precision])
 
 
 @pytest.mark.parametrize("precision", ["fp16", "fp8", "int8"])
-@pytest.mark.parametrize(
-    "shape",
-    sorted({*tiles.HOPPER_SHAPES, *tiles.MEASURED_SHAPES.values()}),
-    ids=lambda shape: "-".join(map(str, shape)),
-)
-def test_hopper_tile(shape, precision, library, one_hopper_tile, monkeypatch):
+@pytest.mark.parametrize("shape", tiles.SM90_SHAPES, ids=id_of)
+def test_sm90_tile(shape, precision, library, one_sm90_tile, monkeypatch):
     def choose(problem, rows):
-        tile = tiles.hopper_tile(problem, *shape)
-        fits = tile.stages >= 3 and (tile.parts == 1 or problem.adds_skip) and problem.itemsize <= 2
+        tile = tiles.sm90_tile(problem, shape)
+        fits = tile.stages >= 3 and (tile.split_k == 1 or problem.epilogue.adds_skip) and problem.itemsize <= 2
         return tile if fits else tiles.fastest(problem, rows)
 
     monkeypatch.setattr(attention, "SLOTS", {})  # attention's own test has the kernel that does both
@@ -68,13 +95,15 @@ def test_hopper_tile(shape, precision, library, one_hopper_tile, monkeypatch):
     assert_right_at(shapes, encoder(320, 5, layers=2), precision, library, choose=choose)
 
 
-@pytest.mark.parametrize("shape", [(64, 32, 128), (64, 32, 128, 1, 2), (64, 32, 128, 2)], ids=str)
-def test_tile_with_too_few_slots_leaves_its_skip_to_a_second_kernel(shape, library, one_hopper_tile):
+@pytest.mark.parametrize(
+    "shape", [TileShape(64, 32, 128), TileShape(64, 32, 128, cluster_m=2), TileShape(64, 32, 128, split_k=2)], ids=id_of
+)
+def test_tile_with_too_few_slots_leaves_its_skip_to_a_second_kernel(shape, library, one_sm90_tile):
     def choose(problem, rows):
-        if not problem.adds_skip:
+        if not problem.epilogue.adds_skip:
             return tiles.fastest(problem, rows)
-        tile = tiles.hopper_tile(problem, *shape)
-        assert not tile.finishes_alone(problem, tiles.slots_for(rows))
+        tile = tiles.sm90_tile(problem, shape)
+        assert not problem.takes_one_kernel(tile, slots_for(rows))
         return tile
 
     assert_right_at([(1, 192), (2, 128)], encoder(768, 12, layers=2), "fp16", library, choose=choose)

@@ -12,6 +12,7 @@ from pipeline.passes.lowering.reference import as_reference
 from pipeline.plugins import ops
 from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.dtypes import FLOAT8, FLOAT16, FLOAT32, dtype_of
+from pipeline.plugins.kernels.constants import LAYOUT_HEADER
 from pipeline.plugins.launches import plan_of, tokens
 from pipeline.plugins.ops import norms
 from pipeline.plugins.ops.traits import Attribute, Holds, Op, Reads, holding
@@ -76,7 +77,7 @@ def test_new_token_wise_op_is_packed_narrowed_and_planned(monkeypatch):
     shapes = [
         tuple(Expr.of(size).evaluate([(3, 5, 96)]) for size in buffer.shape) for buffer in (*plan.inputs, plan.output)
     ]
-    assert shapes == [(3, 5, 96), (3, 5, 96), (96,), (3, 2 * 5 + tokens.LAYOUT_HEADER), (3, 5, 96)]
+    assert shapes == [(3, 5, 96), (3, 5, 96), (96,), (3, 2 * 5 + LAYOUT_HEADER), (3, 5, 96)]
     assert [(launch.kernel, launch.grid.evaluate(shapes)) for launch in plan.launches] == [("blend.blend", 15)]
 
 

@@ -17,12 +17,12 @@ from typer.testing import CliRunner
 from pipeline import BertfuseError, files
 from pipeline.commands.cli import app
 from pipeline.plugins import cache
-from pipeline.plugins.architecture import Architecture
-from pipeline.plugins.launches.tiles import Problem, fastest
+from pipeline.plugins.launches.tiles import fastest, key_of
 from pipeline.settings import Settings
 from pipeline.stages.build import engine_folder
 from pipeline.stages.export import export
 from pipeline.stages.tuning import TimingCache
+from tests.test_tiles import problem_of
 
 BUILD = "-b 2 -s 16 --backend direct -o out/engine"
 COMMANDS = {
@@ -197,8 +197,8 @@ def test_timing_cache_keeps_the_entries_of_builds_at_once(own_cache):
 
 @pytest.mark.parametrize("entry", ["1x1x1/9", None, [3]])
 def test_damaged_timing_entry_counts_as_missing_and_spoils_no_other(tmp_path, entry):
-    problem, path = Problem(768, 768, 2, "none", True, True, Architecture.named("sm_90")), tmp_path / "timings.json"
-    winners = {TimingCache.key(problem, 128): "128x256x64/1", TimingCache.key(problem, 192): entry}
+    problem, path = problem_of(768, 768, adds_skip=True), tmp_path / "timings.json"
+    winners = {key_of(problem, 128): "128x256x64/1", key_of(problem, 192): entry}
     path.write_text(json.dumps({"format": 1, "winners": winners}))
     timings = TimingCache(path, tuning=False)
     assert timings.winner(problem, 192) is None

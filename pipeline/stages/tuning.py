@@ -16,9 +16,10 @@ from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.codegen.compiler import compile_all, job_of
 from pipeline.plugins.dtypes import FLOAT16, FLOAT32
 from pipeline.plugins.errors import BertfuseError, require_format
+from pipeline.plugins.kernels.configs import Tile
 from pipeline.plugins.launches import plan_of, tiles
 from pipeline.plugins.launches.attaching import attach_kernels
-from pipeline.plugins.launches.tiles import Problem, Tile
+from pipeline.plugins.launches.problem import Problem
 from pipeline.plugins.native import host
 from pipeline.runtime import cuda
 from pipeline.runtime.chain import Chain
@@ -30,10 +31,6 @@ _COPIES = 8  # in a row, each with its own weights, as in a model
 _ROUNDS = 3
 # Timed alone, a kernel lacks its true neighbours, which the default's model knows. A rival must win clearly.
 _MARGIN = 0.96
-
-
-def _label(tile: Tile) -> str:
-    return f"{tile.m}x{tile.n}x{tile.k}/{tile.parts}" + " paired" * (tile.above > 1) + " in turns" * (tile.takers > 1)
 
 
 class TimingCache:
@@ -63,15 +60,8 @@ class TimingCache:
         with files.turn_at(self._path), files.whole_file(self._path) as file:
             file.write(json.dumps({"format": FORMAT, "winners": self._read() | self.winners}, indent=1).encode())
 
-    @staticmethod
-    def key(problem: Problem, rows: int) -> str:
-        skip = "+skip" * problem.adds_skip + "+fp8" * (not problem.in_16_bits)
-        return f"{problem.target.name} {rows}x{problem.n}x{problem.k} {problem.activation}{skip}"
-
     def winner(self, problem: Problem, rows: int) -> Tile | None:
-        """An entry that names no candidate counts as a missing one."""
-        label = self.winners.get(self.key(problem, rows))
-        return next((tile for tile in tiles.ranked(problem, rows) if tile.hopper and _label(tile) == label), None)
+        return tiles.winner_among(self.winners, problem, rows)
 
     def choose(self, problem: Problem, rows: int) -> Tile:
         return self.winner(problem, rows) or tiles.fastest(problem, rows)
@@ -91,7 +81,9 @@ def _row_of_gemms(problem: Problem) -> gs.Graph:
             "bias": gs.Constant("bias", np.zeros(problem.n, FLOAT32)),
         }
         nodes.append(
-            ops.FCSkip(**given, skip=skip) if problem.adds_skip else ops.FC(**given, activation=problem.activation)
+            ops.FCSkip(**given, skip=skip)
+            if problem.epilogue.adds_skip
+            else ops.FC(**given, activation=problem.epilogue.activation)
         )
         feeding(nodes[-1], f"y{copy}", FLOAT16, [None, None, problem.n])
     return gs.Graph(nodes, [x, skip])
@@ -145,7 +137,7 @@ def tune(
 
     def note(problem: Problem, rows: int) -> Tile:
         if (
-            problem.suits_hopper
+            problem.suits_sm90
             and problem.suits_tma_store
             and problem.in_16_bits
             and timings.winner(problem, rows) is None
@@ -159,5 +151,5 @@ def tune(
         show("Timing tiles", done, len(wanted))
         with device:
             winners = _tune_problem(problem, sorted(counts), library, device)
-        timings.winners |= {timings.key(problem, rows): _label(tile) for rows, tile in winners.items()}
+        timings.winners |= {tiles.key_of(problem, rows): tiles.label_of(tile) for rows, tile in winners.items()}
     timings.save()

@@ -10,7 +10,7 @@ from pipeline.passes.ir.graph import is_output, made_by, original_name
 from pipeline.passes.ir.model import Model
 from pipeline.plugins import ops
 from pipeline.plugins.dtypes import Arrays
-from pipeline.plugins.launches.tokens import LAYOUT_HEADER
+from pipeline.plugins.kernels.constants import LAYOUT_HEADER
 from pipeline.validation.feeds import Feed
 from pipeline.validation.judge import Verdict, judge
 from pipeline.validation.runners import ModelRunner

@@ -1,5 +1,6 @@
 """Compiles the kernels of launch plans ahead of time, in worker processes, through the cache."""
 
+import dataclasses
 import functools
 import importlib.metadata
 import json
@@ -11,15 +12,19 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from pipeline.plugins import cache
 from pipeline.plugins.architecture import Architecture
+from pipeline.plugins.codegen.assembler import assembler_for
 from pipeline.plugins.dtypes import SPELLINGS
 from pipeline.plugins.errors import BertfuseError
-from pipeline.plugins.plan import Buffer, Expr, Launch, Tiles, next_power_of_two
+from pipeline.plugins.plan import Buffer, Expr, Launch, PtxName, Tiles, next_power_of_two
 
 _HERE = Path(__file__).parent
-_WORKER = _HERE / "compiler_worker.py"
+_WORKER_SOURCES = ("compiler_worker.py", "parameters.py", "warpgroups.py")
 _MAX_WORKERS = 16
 
 
@@ -32,6 +37,20 @@ class Binary:
     parameters: list[str]  # the run-time arguments, in order
     parameter_count: int  # as the GPU sees them: Triton expands descriptors and appends pointers
     descriptors: list[dict]  # swizzle and box of each TMA descriptor
+
+
+@functools.cache
+def _members(record: Any) -> dict[str, Any]:
+    properties = [name for name, member in vars(type(record)).items() if isinstance(member, property)]
+    names = [*(field.name for field in dataclasses.fields(record)), *properties]
+    return {name: getattr(record, name) for name in names}
+
+
+def _spelt(constant: object) -> object:
+    """What JSON has no form for."""
+    if isinstance(constant, np.dtype):
+        return SPELLINGS[constant].triton
+    return {"ptx_name_of": constant.argument} if isinstance(constant, PtxName) else _members(constant)
 
 
 def job_of(launch: Launch, target: Architecture) -> str:
@@ -50,14 +69,22 @@ def job_of(launch: Launch, target: Architecture) -> str:
             constants[name] = value
     constants["DEPENDENT"] = target.has_dependent_launch
     options = {"num_warps": launch.warps, "num_stages": launch.stages, "maxnreg": launch.registers}
-    return json.dumps(
-        [launch.kernel, signature, constants, options, target.capability, launch.warpgroups, launch.cluster]
-    )
+    job = {
+        "kernel": launch.kernel,
+        "types": signature,
+        "constants": constants,
+        "options": options,
+        "capability": target.capability,
+        "assembler": assembler_for(target.capability).version,
+        "warpgroups": launch.warpgroups,
+        "cluster": launch.cluster,
+    }
+    return json.dumps(job, default=_spelt)
 
 
 @functools.cache
 def _toolchain() -> str:
-    sources = [_WORKER, _HERE / "warpgroups.py", *sorted((_HERE.parent / "kernels").rglob("*.py"))]
+    sources = [*(_HERE / name for name in _WORKER_SOURCES), *sorted((_HERE.parent / "kernels").rglob("*.py"))]
     return cache.key_of(importlib.metadata.version("triton"), *(source.read_bytes() for source in sources))
 
 
@@ -73,6 +100,8 @@ def _work(jobs: "queue.SimpleQueue[str]", advance: Callable[[], None]) -> None:
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
     environment["TRITON_DEFAULT_FP_FUSION"] = "1"
     environment["TRITON_ALWAYS_COMPILE"] = "1"  # its own cache would hand over a damaged entry
+    for name in ("PTXAS_OPTIONS", "DISABLE_PTXAS_OPT"):  # these would change binaries, but not their keys
+        environment.pop(name, None)
     environment["PYTHONPATH"] = os.pathsep.join([str(_HERE.parents[2]), *filter(None, sys.path)])
     command = [sys.executable, "-P", "-m", "pipeline.plugins.codegen.compiler_worker"]
     pipe = subprocess.PIPE
@@ -85,7 +114,7 @@ def _work(jobs: "queue.SimpleQueue[str]", advance: Callable[[], None]) -> None:
                 return
             print(cache.key_of(_toolchain(), job), job, file=worker.stdin, flush=True)
             if failure := json.loads(worker.stdout.readline() or '"the compiler process died"'):
-                raise BertfuseError(f"Triton could not compile {job}:\n{failure}")
+                raise BertfuseError(f"Triton could not compile the kernel {json.loads(job)['kernel']}:\n{failure}")
             advance()
 
 

@@ -1,4 +1,4 @@
-"""Turns a plan and its binaries into the two plugin fields that csrc/plan.cpp reads.
+"""Turns a plan and its binaries into the two plugin fields that native/csrc/plan.cpp reads.
 
 `kernels` is bytes: each kernel's entry name and cubin. `plan` is int32 words, where a list is a count and
 its items, and an expression is in prefix order:
@@ -18,6 +18,7 @@ import numpy as np
 
 from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.codegen.compiler import Binary, job_of
+from pipeline.plugins.codegen.parameters import require_of_triton
 from pipeline.plugins.codegen.warpgroups import aligned
 from pipeline.plugins.dtypes import SPELLINGS
 from pipeline.plugins.errors import BertfuseError
@@ -76,10 +77,12 @@ def encode(plan: Plan, binaries: Mapping[str, Binary], target: Architecture) -> 
     for launch in plan.launches:
         job = job_of(launch, target)
         binary = binaries[job]
-        assert launch.head in (None, binary.shared_bytes), "Triton has a new way to lay out shared memory"
+        require_of_triton(launch.head in (None, binary.shared_bytes), "lay out shared memory as expected")
         shared_bytes = binary.shared_bytes + aligned(launch.tail)
         if shared_bytes > target.shared_bytes:
-            raise BertfuseError(f"{job} needs {shared_bytes} bytes of shared memory: too many for {target.name}")
+            raise BertfuseError(
+                f"{launch.kernel} needs {shared_bytes} bytes of shared memory: too many for {target.name}"
+            )
         if job not in places:
             name = binary.entry.encode() + b"\0"
             places[job] = [len(kernels), len(kernels) + len(name), len(binary.cubin)]

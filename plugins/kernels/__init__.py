@@ -1,1 +1,1 @@
-"""Triton kernels. Only the compiler process and the interpreter import these."""
+"""Triton kernels. Only the compiler and the interpreter import the folders. Launches share the two loose files."""

@@ -9,6 +9,7 @@ import onnx_graphsurgeon as gs
 from pipeline.plugins import ops
 from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.dtypes import dtype_of
+from pipeline.plugins.kernels.constants import LAYOUT_HEADER
 from pipeline.plugins.launches import tiles, tokens
 from pipeline.plugins.launches.call import Call
 from pipeline.plugins.launches.parts import parts_of
@@ -29,7 +30,7 @@ def _shapes(node: gs.Node, max_sequence: int) -> tuple[list[tuple[Size, ...]], t
     op, y = ops.of(node), node.outputs[0]
     has_width = op.operands[0].holds is Holds.DATA
     leading = tuple(_dimension(0, axis) for axis in range(len(node.inputs[0].shape) - has_width))
-    layout = (*leading[:1], leading[1] * 2 + tokens.LAYOUT_HEADER) if len(leading) == 2 else ()
+    layout = (*leading[:1], leading[1] * 2 + LAYOUT_HEADER) if len(leading) == 2 else ()
     holds = {operand.role: operand.holds for operand in op.operands}
 
     def demanded(index: int, role: str, tensor: gs.Tensor) -> tuple[Size, ...]:

@@ -3,9 +3,12 @@
 from dataclasses import replace
 
 from pipeline.plugins.dtypes import FLOAT32, INT8
-from pipeline.plugins.launches import hopper_gemm, tokens
+from pipeline.plugins.kernels.configs import Epilogue, Tile
+from pipeline.plugins.kernels.constants import FEWEST_SLOTS
+from pipeline.plugins.launches import sm90_gemm, tokens
 from pipeline.plugins.launches.call import Call, only
-from pipeline.plugins.launches.tiles import Problem, Tile, slots_for
+from pipeline.plugins.launches.epilogue import epilogue_of, linear_operands
+from pipeline.plugins.launches.problem import Problem, slots_for
 from pipeline.plugins.plan import PROCESSORS, Buffer, Expr, Launch, Tiles, scratch
 
 # The row counts at which the tile may change.
@@ -13,17 +16,17 @@ BOUNDS = (*range(64, 2048, 64), *range(2048, 8192, 128), *range(8192, 16384, 512
 
 
 def problem_of(call: Call) -> Problem:
-    x, activation = call.inputs["x"], call.attributes.get("activation", "none")
-    storable = call.y.dtype != FLOAT32 and call.y.width * call.y.dtype.itemsize % 16 == 0
-    written = call.y.dtype.itemsize + bool(call.copy)
-    sizes, in_int8 = (call.y.width, x.width, x.dtype.itemsize), (call.copy or call.y).dtype == INT8
-    return Problem(*sizes, activation, "skip" in call.inputs, storable, call.target, written, in_int8)
+    """The first layer reads no deferred LayerNorm. It takes the tiles of the others, with room for their gamma."""
+    x, epilogue = call.inputs["x"], epilogue_of(call, FEWEST_SLOTS, call.y)
+    epilogue = replace(epilogue, normalizes="skip" if epilogue.adds_skip else None, epsilon=0.0)
+    return Problem(call.y.width, x.width, x.dtype.itemsize, epilogue, call.target)
 
 
 def _variants(call: Call) -> dict[tuple[Tile, int], tuple[Expr, int]]:
     """For each tile and number of slots: when it serves, and the most rows that it serves."""
     bounds = [*(bound for bound in BOUNDS if bound < call.max_rows), call.max_rows]
-    choices = [(call.choose(problem_of(call), bound), slots_for(bound)) for bound in bounds]
+    problem = problem_of(call)
+    choices = [(call.choose(problem, bound), slots_for(bound)) for bound in bounds]
     rows, least = call.y.rows, 0
     variants: dict[tuple[Tile, int], tuple[Expr, int]] = {}
     for choice, following, most in zip(choices, [*choices[1:], None], bounds, strict=True):
@@ -34,39 +37,36 @@ def _variants(call: Call) -> dict[tuple[Tile, int], tuple[Expr, int]]:
     return variants
 
 
-def _portable(call: Call, problem: Problem, tile: Tile, slots: int, y: Buffer) -> Launch:
-    x, kernel, known = call.inputs["x"], call.inputs["kernel"], call.statistics.get("x")
+def _portable(call: Call, problem: Problem, tile: Tile, epilogue: Epilogue, y: Buffer) -> Launch:
+    x, kernel = call.inputs["x"], call.inputs["kernel"]
     tma_load = call.target.has_tma and x.width * x.dtype.itemsize % 16 == 0
-    tma_store = tma_load and tile.m == 128 and tile.parts == 1 and problem.suits_tma_store
+    tma_store = tma_load and tile.m == 128 and tile.split_k == 1 and problem.suits_tma_store
     arguments = {
-        **call.buffers("bias", "kernel_scale", "layout"),
-        "y_scale": call.scale_for(y),
+        **call.buffers("layout"),
+        **linear_operands(call, epilogue, y),
         "x": Tiles.of_rows(x, tile.m, tile.k) if tma_load else x,
         "kernel": Tiles.of_rows(kernel, tile.n, tile.k) if tma_load else kernel,
-        "known": known,
         "y": Tiles.of_rows(y, tile.m, tile.n) if tma_store else y,
         "rows": x.rows,
         "N": problem.n,
         "K": problem.k,
-        "ACTIVATION": problem.activation,
+        "EPILOGUE": epilogue,
         "EXACT": x.dtype == FLOAT32,
         "INTEGERS": x.dtype == INT8,
-        "SLOTS": slots if known else 0,
-        "EPSILON": call.attributes["epsilon"] if known else 0,
         "TILE_M": tile.m,
         "TILE_N": tile.n,
         "TILE_K": tile.k,
-        "PARTS": tile.parts,
+        "SPLIT_K": tile.split_k,
         "TMA_LOAD": tma_load,
         "TMA_STORE": tma_store,
     }
-    tiles = x.rows.ceil_div(tile.m) * (Expr.of(problem.n).ceil_div(tile.n) * tile.parts)
+    tiles = x.rows.ceil_div(tile.m) * (Expr.of(problem.n).ceil_div(tile.n) * tile.split_k)
     grid = tiles.min(PROCESSORS) if tma_store else tiles
     return Launch("portable.gemm.gemm", grid, arguments, 8 if tile.m == 128 else 4, tile.stages)
 
 
 def _launch(call: Call, tile: Tile, slots: int, y: Buffer) -> Launch:
-    return (hopper_gemm.launch if tile.hopper else _portable)(call, problem_of(call), tile, slots, y)
+    return (sm90_gemm.launch if tile.sm90 else _portable)(call, problem_of(call), tile, epilogue_of(call, slots, y), y)
 
 
 def fc(call: Call) -> list[Launch]:
@@ -76,12 +76,12 @@ def fc(call: Call) -> list[Launch]:
 def fc_skip(call: Call) -> list[Launch]:
     rows, width, launches = call.y.rows, call.y.width, []
     for (tile, slots), (when, most) in _variants(call).items():
-        if tile.finishes_alone(problem_of(call), slots):
+        if problem_of(call).takes_one_kernel(tile, slots):
             launches += only(when, [_launch(call, tile, slots, call.y)])
             continue
         served = rows.min(most) if most < call.max_rows else rows
-        parts = 1 if tile.hopper else tile.parts  # there, a cluster adds them up
-        product = scratch(FLOAT32, parts, served, width) if parts > 1 else scratch(call.y.dtype, served, width)
-        adding = tokens.add_skip(replace(call, max_rows=most), product, parts, slots)
+        split_k = 1 if tile.sm90 else tile.split_k  # on sm_90, a cluster has added up the partial sums
+        product = scratch(FLOAT32, split_k, served, width) if split_k > 1 else scratch(call.y.dtype, served, width)
+        adding = tokens.add_skip(replace(call, max_rows=most), product, split_k, slots)
         launches += only(when, [_launch(call, tile, slots, product), *adding])
     return launches

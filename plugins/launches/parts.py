@@ -6,7 +6,7 @@ import onnx_graphsurgeon as gs
 
 from pipeline.plugins import ops
 from pipeline.plugins.dtypes import FLOAT32
-from pipeline.plugins.launches.tiles import MOST_SLOTS
+from pipeline.plugins.kernels.constants import MOST_SLOTS
 from pipeline.plugins.plan import Buffer
 
 

@@ -1,218 +1,143 @@
-"""The ways to tile a GEMM, and which is expected to be fastest."""
+"""The ways to tile a GEMM, and which to take.
+
+A model ranks them. It is overridden in one way, by winners: a mapping from a GEMM's key to a tile's label. h100.toml
+has a few, and a timing cache has those that `build --tune` found.
+"""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
-from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.codegen.warpgroups import aligned
-from pipeline.plugins.plan import next_power_of_two
-
-# The slots for a row's partial statistics (kernels/statistics.py). Few rows need narrow tiles, and so more slots.
-MOST_SLOTS = 32
-SLOTS = {(0, 128): MOST_SLOTS, (128, 2048): 16, (2048, 2**31 - 2): 8}  # for more rows than the first, up to the second
-BAND = 64  # the rows of one warpgroup
-ROW_BYTES = 128  # of a slab: see kernels/hopper_ring.py
-_PROCESSORS = 132
-_ROOM_FOR_FOURS = 120  # blocks at once: a cluster cannot span the chip's groups of multiprocessors
-_RESERVED_BYTES = 1024  # for barriers
-
-# Rows, columns, depth of a step in 16-bit elements, and then Tile's `parts`, `above` and `takers`.
-HOPPER_SHAPES = [
-    *((64, n, 128) for n in (32, 64, 96)),
-    *((64, n, 128, 1, 2) for n in (32, 64, 96)),
-    *((64, n, 128, 2) for n in (32, 64, 96)),
-    (64, 64, 128, 4),
-    (64, 128, 64),
-    *((64, n, 64, 1, 2) for n in (128, 192)),
-    (128, 64, 128),
-    *((128, n, 64) for n in (96, 128, 160, 192, 224, 256)),
-    *((128, n, 64, 2) for n in (64, 96, 128)),
-    *((128, n, 64, 1, 2) for n in (96, 128, 192, 256)),
-    *((128, n, 64, 1, 2, 2) for n in (128, 160, 192)),
-    *((192, n, 64) for n in (96, 128, 160, 192, 256)),
-]
-# For few rows in 16 bits, by n, k and rows. These won when a layer's four tiles were timed together. The model takes
-# each alone, and misses that a kernel with fewer blocks lets the next one start early.
-MEASURED_SHAPES = {
-    (384, 1536, 64): (64, 32, 128, 4),
-    (2304, 768, 128): (64, 96, 128, 1, 2),
-    (3072, 768, 128): (64, 96, 128, 1, 2),
-    (768, 3072, 128): (64, 96, 128, 4),
-    (3072, 1024, 128): (64, 96, 128, 1, 2),
-    (1024, 1024, 128): (64, 32, 128, 1, 2),
-    (4096, 1024, 128): (64, 64, 128, 1, 2),
-    (1024, 4096, 128): (64, 32, 128, 1, 2),
-}
-
-
-def slots_for(rows: int) -> int:
-    return next(slots for (_, most), slots in SLOTS.items() if rows <= most)
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-@dataclass(frozen=True)
-class Problem:
-    n: int
-    k: int
-    itemsize: int
-    activation: str
-    adds_skip: bool
-    suits_tma_store: bool
-    target: Architecture
-    written: int = 2  # bytes for each element of the result, its 8-bit copy included
-    writes_int8: bool = False
-
-    @property
-    def in_16_bits(self) -> bool:
-        """Both what it reads and all that it writes."""
-        return (self.itemsize, self.written) == (2, 2)
-
-    @property
-    def suits_hopper(self) -> bool:
-        return self.target.is_hopper and self.itemsize <= 2 and self.k * self.itemsize % 16 == 0
-
-
-@dataclass(frozen=True)
-class Tile:
-    m: int
-    n: int
-    k: int
-    stages: int
-    parts: int = 1  # of the depth
-    hopper: bool = False  # which kernel
-    above: int = 1  # tiles above one another in a cluster, which loads their weights once
-    takers: int = 1  # warpgroups that take whole tiles in turn. With one, several share each tile in bands.
-
-    @property
-    def bands(self) -> int:
-        return self.m // BAND if self.takers == 1 else 1
-
-    @property
-    def own_rows(self) -> int:
-        """The rows that one warpgroup finishes."""
-        return self.m // self.bands // self.parts
-
-    @property
-    def pieces(self) -> int:
-        """Of a product, side by side. An instruction must fit in the registers that a thread has at launch."""
-        return 2 if self.bands == 3 and self.n > 192 else 1
-
-    @property
-    def cluster(self) -> int:
-        return self.above * self.parts
-
-    @property
-    def chunk(self) -> int:
-        return min(self.n & -self.n, 64)
-
-    def staged(self, problem: Problem) -> int:
-        """The chunks of a tile that can wait in shared memory at once. Without any, threads store their own values."""
-        if not problem.suits_tma_store:
-            return 0
-        return self.n // self.chunk if problem.adds_skip else min(self.n, 128) // self.chunk
-
-    def finishes_alone(self, problem: Problem, slots: int) -> bool:
-        """Otherwise a second kernel adds the skip."""
-        return not problem.adds_skip or (self.hopper and problem.n <= slots * self.n)
-
-    def count(self, problem: Problem, rows: int) -> int:
-        return _ceil_div(rows, self.m * self.above) * _ceil_div(problem.n, self.n) * self.cluster
-
+from pipeline.plugins.kernels.configs import Tile
+from pipeline.plugins.kernels.constants import WGMMA_ROWS
+from pipeline.plugins.launches.problem import H100_PROCESSORS, Problem
+from pipeline.plugins.launches.tile_model import TileModel
+from pipeline.plugins.plan import ceil_div, next_power_of_two
 
 Choose = Callable[[Problem, int], Tile]
 
+_H100 = tomllib.loads(Path(__file__).with_name("h100.toml").read_text(encoding="utf-8"))
+MODEL = TileModel(**_H100["model"])
+WINNERS: Mapping[str, str] = _H100["winners"]
 
-def _portable(problem: Problem, rows: int) -> Tile:
+_BLOCKS_IN_CLUSTERS_OF_4 = 120  # at once: a cluster cannot span the chip's groups of multiprocessors
+_BLOCKS_TO_FILL_A_GPU = 90
+_RESERVED_BYTES = 1024  # of shared memory, for barriers
+
+
+class TileShape(NamedTuple):
+    """A tile of the sm_90 kernel, for any GEMM. k counts elements of 16 bits."""
+
+    m: int
+    n: int
+    k: int
+    split_k: int = 1
+    cluster_m: int = 1
+    ping_pong: bool = False
+
+
+_RANKED_SHAPES = [
+    *(TileShape(64, n, 128) for n in (32, 64, 96)),
+    *(TileShape(64, n, 128, cluster_m=2) for n in (32, 64, 96)),
+    *(TileShape(64, n, 128, split_k=2) for n in (32, 64, 96)),
+    TileShape(64, 64, 128, split_k=4),
+    TileShape(64, 128, 64),
+    *(TileShape(64, n, 64, cluster_m=2) for n in (128, 192)),
+    TileShape(128, 64, 128),
+    *(TileShape(128, n, 64) for n in (96, 128, 160, 192, 224, 256)),
+    *(TileShape(128, n, 64, split_k=2) for n in (64, 96, 128)),
+    *(TileShape(128, n, 64, cluster_m=2) for n in (96, 128, 192, 256)),
+    *(TileShape(128, n, 64, cluster_m=2, ping_pong=True) for n in (128, 160, 192)),
+    *(TileShape(192, n, 64) for n in (96, 128, 160, 192, 256)),
+]
+# The model was not fitted to the last two, so only a winner selects them.
+SM90_SHAPES = [*_RANKED_SHAPES, *(TileShape(64, n, 128, split_k=4) for n in (32, 96))]
+
+
+def _portable_tile(problem: Problem, rows: int) -> Tile:
     """The largest tile that still gives most multiprocessors one."""
     if problem.itemsize == 4:
-        return Tile(64, 64 if rows > 256 else 16, 16, 3)
+        return Tile(64, 64 if rows > 256 else 16, 16, stages=3)
     sizes = [(128, 128), (64, 128), (64, 64), (64, 32), (64, 16)]
     for m, n in (size for size in sizes if size[1] <= max(next_power_of_two(problem.n), 16)):
-        tiles = Tile(m, n, 0, 0).count(problem, rows)
-        splits = [
-            p for p in (2, 3) if problem.adds_skip and problem.k >= 512 * p and tiles * p <= _PROCESSORS and m < 128
-        ]
-        if tiles * (parts := max(splits, default=1)) >= 90:
+        tiles = ceil_div(rows, m) * ceil_div(problem.n, n)
+        splits = (2, 3) if problem.epilogue.adds_skip and m < 128 else ()  # the kernel that adds the skip sums them
+        split_k = max(
+            (each for each in splits if problem.k >= 512 * each and tiles * each <= H100_PROCESSORS), default=1
+        )
+        if tiles * split_k >= _BLOCKS_TO_FILL_A_GPU:
             break
     k = 128 if m + n <= 128 else 64
-    room = (problem.target.shared_bytes - 2 * _RESERVED_BYTES - (m * n * 2 if m == 128 else 0)) // (
-        1 if m == 128 else 2
-    )
-    return Tile(m, n, k * 2 // problem.itemsize, min(max(room // ((m + n) * k * 2), 2), 5), parts)
+    room = problem.target.shared_bytes - 2 * _RESERVED_BYTES
+    room = room - m * n * 2 if m == 128 else room // 2  # a tall tile stages its result, and others share a processor
+    return Tile(m, n, k * 2 // problem.itemsize, min(max(room // ((m + n) * k * 2), 2), 5), split_k)
 
 
-def hopper_tile(problem: Problem, m: int, n: int, k: int, parts: int = 1, above: int = 1, takers: int = 1) -> Tile:
+def sm90_tile(problem: Problem, shape: TileShape) -> Tile:
     """With as many stages as fit."""
-    tile = Tile(m, n, k * 2 // problem.itemsize, 0, parts, True, above, takers)
-    staging = tile.staged(problem) * tile.chunk * tile.own_rows * problem.written
-    vectors = next_power_of_two(n) * 4 * (1 + problem.adds_skip + (problem.itemsize == 1) + 2 * problem.writes_int8)
-    own = aligned(staging + vectors + 8 * problem.adds_skip)
-    room = problem.target.shared_bytes - _RESERVED_BYTES - tile.bands * takers * own
+    m, n, k, split_k, cluster_m, ping_pong = shape
+    tile = Tile(m, n, k * 2 // problem.itemsize, 0, split_k, sm90=True, cluster_m=cluster_m, ping_pong=ping_pong)
+    room = problem.target.shared_bytes - _RESERVED_BYTES - tile.consumers * aligned(problem.epilogue_bytes(tile))
     return replace(tile, stages=min(room // ((m + n) * k * 2), 8))
 
 
 def _is_sensible(problem: Problem, tile: Tile, rows: int) -> bool:
-    down, blocks = _ceil_div(rows, tile.m), tile.count(problem, rows)
-    if tile.parts > 1:
-        return (
-            problem.adds_skip
-            and problem.k >= tile.k * tile.parts
-            and blocks <= (_PROCESSORS if tile.parts == 2 else _ROOM_FOR_FOURS)
-        )
-    idles = tile.above > 1 and down % 2 and down < 8
-    spills = problem.adds_skip and tile.own_rows * tile.n > 128 * 128 and tile.takers > 1
+    adds_skip, tiles_m = problem.epilogue.adds_skip, ceil_div(rows, tile.m)
+    if tile.split_k > 1:
+        one_wave = H100_PROCESSORS if tile.split_k == 2 else _BLOCKS_IN_CLUSTERS_OF_4
+        return adds_skip and problem.k >= tile.k * tile.split_k and problem.blocks(tile, rows) <= one_wave
+    idles = tile.cluster_m > 1 and tiles_m % 2 and tiles_m < 8
+    spills = adds_skip and tile.ping_pong and tile.own_rows * tile.n > 128 * 128
     return tile.stages >= 3 and tile.n <= max(problem.n, 32) and not idles and not spills
 
 
-def _microseconds(problem: Problem, tile: Tile, rows: int) -> float:
-    """A model for ranking, fitted to the times of whole encoders of hidden size 384, 768 and 1024 on an H100 SXM.
+def _sensible_tiles(problem: Problem, rows: int, shapes: list[TileShape]) -> list[Tile]:
+    return [tile for shape in shapes if _is_sensible(problem, tile := sm90_tile(problem, shape), rows)]
 
-    A GEMM's own time would mislead: its tile also decides how early the next kernel starts.
+
+def label_of(tile: Tile) -> str:
+    """Timing caches store these words, so they stay: "paired" is a cluster of two, and "in turns" is ping-pong."""
+    return (
+        f"{tile.m}x{tile.n}x{tile.k}/{tile.split_k}" + " paired" * (tile.cluster_m > 1) + " in turns" * tile.ping_pong
+    )
+
+
+def _shape_key(problem: Problem, rows: int) -> str:
+    return f"{problem.target.name} {rows}x{problem.n}x{problem.k}"
+
+
+def key_of(problem: Problem, rows: int) -> str:
+    """Timing caches store these too."""
+    suffix = "+skip" * problem.epilogue.adds_skip + "+fp8" * (not problem.in_16_bits)
+    return f"{_shape_key(problem, rows)} {problem.epilogue.activation}{suffix}"
+
+
+def winner_among(winners: Mapping[str, str], problem: Problem, rows: int) -> Tile | None:
+    """A key without an epilogue serves all in 16 bits, and also up to 63 rows fewer than it says.
+
+    An entry that names no sensible tile counts as a missing one.
     """
-    blocks, alone = tile.count(problem, rows), tile.finishes_alone(problem, slots_for(rows))
-    busy, area = min(blocks / _PROCESSORS, 1), tile.m * tile.n
-    megabytes, steps = problem.n * problem.k * problem.itemsize / 1e6, _ceil_div(problem.k, tile.parts * tile.k)
-    # The slowest of these sets the pace, softly: the tensor cores, a multiprocessor's intake, and L2. Neighbours that
-    # ask for the same rows of x are served at once, unless they are a cluster. Large weights are less often in L2.
-    from_l2 = 5 * tile.m * (tile.above > 1) + 11.8 * tile.n / tile.above * (1 + 0.149 * megabytes)
-    limits = (0.184 * area, 12.2 * (tile.m + tile.n), busy * from_l2)
-    depth = steps * tile.k * problem.itemsize / 2  # 8 bits go twice as fast
-    products = sum(limit**4 for limit in limits) ** (1 / 4) * depth * 1e-6 * (1 + 0.359 * busy)
-
-    each = 1.54 if problem.adds_skip and alone else 0.455 if problem.activation == "none" else 0.765
-    epilogue = area / tile.parts * each * 1e-4 * (1.13 if tile.bands == 1 else 1)
-    exposed = 1 if tile.takers == 1 or problem.adds_skip else 0.314
-    later_tiles = (_ceil_div(blocks, _PROCESSORS) - 1) * max(products + exposed * epilogue, (products + epilogue) / 2)
-    # Long kernels reach the power limit. Then each byte that a tile loads costs time, and so does a third band.
-    later_tiles *= 0.88 + 13 * (tile.m + tile.n / tile.above) / area + 0.05 * (tile.bands == 3)
-    # A split depth also leaves the next weights unfetched.
-    splitting = 1.8e-4 * area + 0.113 * megabytes + busy * (0.2 + 0.281 * (tile.parts == 4)) if tile.parts > 1 else 0
-    second_kernel = 0 if alone else 1.13 + rows * problem.n * 1e-6
-    # Kernels start early, and fill their ring with weights, only where the one before leaves room.
-    head_start = 0.175 * megabytes * min(tile.stages / steps, 1) * (1 - busy)
-    starting = 1.2 * busy + 0.246 * (tile.m > BAND) - head_start
-    # Under an odd number of tiles, the last pair does one tile twice. That costs power even where it adds no wave.
-    down = _ceil_div(rows, tile.m)
-    repeated = down % tile.above / down * (1 if blocks > _PROCESSORS else 0.25 * (tile.m > BAND))
-    total = starting + products + epilogue + later_tiles + splitting + second_kernel
-    return total * (1 + repeated) * (1.12 if tile.pieces > 1 else 1)  # each piece reads x again
+    label = winners.get(key_of(problem, rows))
+    if label is None and problem.in_16_bits:
+        label = winners.get(_shape_key(problem, ceil_div(rows, WGMMA_ROWS) * WGMMA_ROWS))
+    if label is None or not problem.suits_sm90:
+        return None
+    return next((tile for tile in _sensible_tiles(problem, rows, SM90_SHAPES) if label_of(tile) == label), None)
 
 
 @functools.cache
 def ranked(problem: Problem, rows: int) -> list[Tile]:
     """The candidates, most promising first."""
-    if not problem.suits_hopper:
-        return [_portable(problem, rows)]
-    tiles = [tile for shape in HOPPER_SHAPES if _is_sensible(problem, tile := hopper_tile(problem, *shape), rows)]
-    tiles.sort(key=lambda tile: _microseconds(problem, tile, rows))
-    measured = MEASURED_SHAPES.get((problem.n, problem.k, _ceil_div(rows, BAND) * BAND))
-    if measured and problem.in_16_bits and _is_sensible(problem, best := hopper_tile(problem, *measured), rows):
-        return [best, *(tile for tile in tiles if tile != best)]
-    return tiles
+    if not problem.suits_sm90:
+        return [_portable_tile(problem, rows)]
+    tiles = _sensible_tiles(problem, rows, _RANKED_SHAPES)
+    tiles.sort(key=lambda tile: MODEL.microseconds(problem, tile, rows))
+    winner = winner_among(WINNERS, problem, rows)
+    return [winner, *(tile for tile in tiles if tile != winner)] if winner else tiles
 
 
 def fastest(problem: Problem, rows: int) -> Tile:

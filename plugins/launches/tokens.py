@@ -1,9 +1,9 @@
 """Launches of the kernels that move or normalise rows: all but GEMM and attention."""
 
+from pipeline.plugins.kernels.constants import GROUP_TOKENS
 from pipeline.plugins.launches.call import Call, only
 from pipeline.plugins.plan import Buffer, Expr, Launch, next_power_of_two
 
-LAYOUT_HEADER, GROUP_TOKENS = 8, 128  # kernels/packing.py describes the layout
 # Up to this many rows, a kernel's time is its latency, which more warps to a row shorten.
 _FEW_ROWS = 1024
 _MOST_MEASURED = 4096  # positions that one block measures. A batch within that needs no second kernel.
@@ -89,7 +89,7 @@ def embedding(call: Call) -> list[Launch]:
         "POSITIONS": entries_of("position_embeddings"),
         "TYPES": entries_of("token_type_embeddings"),
         "WIDTH": call.y.width,
-        "COUNT_IDS": call.attributes["positions"] == "ids",
+        "POSITIONS_FROM": call.attributes["positions"],
         "OFFSET": call.attributes["position_offset"],
         "EPSILON": call.attributes["epsilon"],
         "TOKENS": tokens,
@@ -120,10 +120,10 @@ def norm(call: Call) -> list[Launch]:
 
 
 def add_skip(call: Call, product: Buffer, parts: int, slots: int) -> list[Launch]:
-    statistics = {"made": call.statistics["y"], "SLOTS": slots}
+    statistics = {"y_statistics": call.statistics["y"], "SLOTS": slots}
     operands = {"x": product, "skip": call.inputs["skip"], "gamma": call.inputs.get("skip_gamma")}
     operands |= {"copy": call.copy, "y_scale": call.scale_for(call.copy)}
-    return _by_rows(call, "common.statistics.add_skip", {**operands, **statistics, "PARTS": parts})
+    return _by_rows(call, "common.statistics.add_skip", {**operands, **statistics, "SPLIT_K": parts})
 
 
 def pool(call: Call) -> list[Launch]:

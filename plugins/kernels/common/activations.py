@@ -30,6 +30,7 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr, EXACT: tl.constexpr) -> tl.
             inner = x * (0.79788456 + 0.035677408 * (x * x))
             curve = tanh(inner) if EXACT else fast_tanh(inner)
         else:
+            tl.static_assert(ACTIVATION == "gelu", "unknown activation")
             curve = tl.erf(x * 0.70710678)
         half = 0.5 * x
         x = half + half * curve

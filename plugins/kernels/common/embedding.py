@@ -41,13 +41,14 @@ def embed(
     POSITIONS: tl.constexpr,
     TYPES: tl.constexpr,
     WIDTH: tl.constexpr,
-    COUNT_IDS: tl.constexpr,
+    POSITIONS_FROM: tl.constexpr,
     OFFSET: tl.constexpr,
     EPSILON: tl.constexpr,
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
+    tl.static_assert(POSITIONS_FROM == "ids" or POSITIONS_FROM == "sequence", "unknown way to count positions")
     await_inputs(DEPENDENT)
     b, position = positions_of(sequence, TOKENS)
     inside = position < sequence
@@ -58,7 +59,7 @@ def embed(
 
     if position_ids is not None:
         place = tl.load(position_ids + b * position_stride + position, inside, 0)
-    elif COUNT_IDS:  # RoBERTa counts the ids that are not its padding id, which is OFFSET
+    elif POSITIONS_FROM == "ids":  # RoBERTa counts the ids that are not its padding id, which is OFFSET
         first, before = tl.min(position), 0
         for chunk in range(0, first, 512):
             earlier = chunk + tl.arange(0, 512)

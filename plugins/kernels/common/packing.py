@@ -22,6 +22,7 @@ Where the layout is None, tokens are in their padded places.
 import triton
 import triton.language as tl
 
+from pipeline.plugins.kernels import constants
 from pipeline.plugins.kernels.common.hardware import await_inputs
 
 START = tl.constexpr(0)
@@ -32,9 +33,9 @@ GROUPS = tl.constexpr(4)
 GROUP_SEQUENCE = tl.constexpr(5)
 GROUP_ROW = tl.constexpr(6)
 FAULTY = tl.constexpr(7)
-HEADER = tl.constexpr(8)
+HEADER = tl.constexpr(constants.LAYOUT_HEADER)
 
-GROUP_TOKENS = tl.constexpr(128)
+GROUP_TOKENS = tl.constexpr(constants.GROUP_TOKENS)
 GROUP_SEQUENCES = tl.constexpr(64)  # every run of so many sequences is grouped on its own
 
 

@@ -1,4 +1,4 @@
-"""One vector for each sequence. bodies.py defines the modes."""
+"""One vector for each sequence. ops/bodies.py defines the modes."""
 
 import triton
 import triton.language as tl
@@ -62,6 +62,8 @@ def pool(
         elif MODE == "mean_sqrt":
             pooled /= tl.sqrt(tl.maximum(count, 1.0))
         else:
+            IS_MEAN: tl.constexpr = MODE == "mean" or MODE == "weighted_mean"
+            tl.static_assert(IS_MEAN or (MODE == "first_real" or MODE == "last_real"), "unknown pooling mode")
             pooled /= tl.maximum(count, 1.0)
     if SPREADS_NAN:
         pooled = tl.where(holds_nan(x, mask, layout, b, sequence, WIDTH), float("nan"), pooled)

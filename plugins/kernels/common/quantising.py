@@ -10,12 +10,12 @@ _ROUNDER = tl.constexpr(12582912.0)
 
 
 @triton.jit
-def narrowed(x: tl.tensor, factor: tl.tensor, offset: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """x in an output's type. FP8 needs the factor, and INT8 the offset too."""
+def narrowed(x: tl.tensor, scale: tl.tensor, zero_point: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """x in an output's type. For 8 bits, x is multiplied by the scale. INT8 then adds the zero point."""
     if TYPE == tl.int8:
-        x = (tl.minimum(tl.maximum(x * factor + offset, -128.0), 127.0) + _ROUNDER).to(tl.int32, bitcast=True)
+        x = (tl.minimum(tl.maximum(x * scale + zero_point, -128.0), 127.0) + _ROUNDER).to(tl.int32, bitcast=True)
     elif TYPE.is_fp8():
-        x *= factor
+        x *= scale
         if INTERPRETED:  # its own cast rounds wrongly, but keeps values that lie on the grid
             x = tl.where(tl.abs(x) > 448.0, tl.where(x < 0, -448.0, 448.0), x)
             step = tl.exp2(tl.floor(tl.log2(tl.maximum(tl.abs(x), 0.015625))) - 3)
@@ -27,11 +27,11 @@ def narrowed(x: tl.tensor, factor: tl.tensor, offset: tl.tensor, TYPE: tl.conste
 def as_stored(
     x: tl.tensor, y_scale: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr, TYPE: tl.constexpr
 ) -> tl.tensor:
-    """FP8's y_scale is one factor. INT8's is each column's factor, then each one's offset."""
-    factor, offset = 1.0, 0.0
+    """FP8's y_scale is one scale. INT8's is each column's scale, then each one's zero point."""
+    scale, zero_point = 1.0, 0.0
     if TYPE == tl.int8:
-        factor = tl.load(y_scale + column, column < WIDTH, 0)
-        offset = tl.load(y_scale + WIDTH + column, column < WIDTH, 0)
+        scale = tl.load(y_scale + column, column < WIDTH, 0)
+        zero_point = tl.load(y_scale + WIDTH + column, column < WIDTH, 0)
     elif y_scale is not None:
-        factor = tl.load(y_scale)
-    return narrowed(x, factor, offset, TYPE)
+        scale = tl.load(y_scale)
+    return narrowed(x, scale, zero_point, TYPE)

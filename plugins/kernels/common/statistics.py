@@ -7,28 +7,35 @@ FP32: a partial sum of the row, and of its squares. A row's slots add up to its 
 import triton
 import triton.language as tl
 
+from pipeline.plugins.kernels import constants
 from pipeline.plugins.kernels.common.hardware import await_own_kernel
 from pipeline.plugins.kernels.common.packing import live_rows
 from pipeline.plugins.kernels.common.quantising import as_stored
+
+FEWEST_SLOTS = tl.constexpr(constants.FEWEST_SLOTS)
 
 
 @triton.jit
 def _pair_at(statistics: tl.tensor, row: tl.tensor, slot: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """Many slots lie apart, as many blocks are slow to write into one cache line. A few are read faster together."""
     SLOTS: tl.constexpr = slot.shape[1]
-    return statistics.to(tl.pointer_type(tl.uint64)) + (slot * rows + row if SLOTS > 8 else row * SLOTS + slot)
+    return statistics.to(tl.pointer_type(tl.uint64)) + (
+        slot * rows + row if SLOTS > FEWEST_SLOTS else row * SLOTS + slot
+    )
 
 
 @triton.jit
-def load_statistics(known: tl.tensor, row: tl.tensor, slot: tl.tensor, rows: tl.tensor, wanted: tl.tensor) -> tuple:
+def load_statistics(
+    statistics: tl.tensor, row: tl.tensor, slot: tl.tensor, rows: tl.tensor, wanted: tl.tensor
+) -> tuple:
     """The sums and the squares."""
-    pair = tl.load(_pair_at(known, row, slot, rows), wanted, 0)
+    pair = tl.load(_pair_at(statistics, row, slot, rows), wanted, 0)
     return pair.to(tl.uint32).to(tl.float32, bitcast=True), (pair >> 32).to(tl.uint32).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def store_statistics(
-    made: tl.tensor,
+    statistics: tl.tensor,
     row: tl.tensor,
     slot: tl.tensor,
     rows: tl.tensor,
@@ -39,7 +46,7 @@ def store_statistics(
     """`totals` is each row's sum and squares. A slot that is not `used` gets zeros."""
     sums, squares = totals[0].to(tl.uint32, bitcast=True), totals[1].to(tl.uint32, bitcast=True)
     pair = sums.to(tl.uint64) | squares.to(tl.uint64) << 32
-    tl.store(_pair_at(made, row, slot, rows), tl.where(used, pair, 0), wanted)
+    tl.store(_pair_at(statistics, row, slot, rows), tl.where(used, pair, 0), wanted)
 
 
 @triton.jit
@@ -54,21 +61,21 @@ def add_skip(
     x: tl.tensor,
     skip: tl.tensor,
     gamma: tl.tensor,
-    made: tl.tensor,
+    y_statistics: tl.tensor,
     layout: tl.tensor,
     y: tl.tensor,
     copy: tl.tensor,
     y_scale: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
-    PARTS: tl.constexpr,
+    SPLIT_K: tl.constexpr,
     SLOTS: tl.constexpr,
     EPSILON: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """FCSkip's epilogue as a kernel of its own. x is [PARTS, rows, WIDTH]: the partial sums of the GEMM."""
+    """FCSkip's epilogue as a kernel of its own. x is [SPLIT_K, rows, WIDTH]: the partial sums of the GEMM."""
     await_own_kernel(DEPENDENT)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, BLOCK)[None, :]
@@ -76,7 +83,7 @@ def add_skip(
     at, inside = row * WIDTH + column, (row < live) & (column < WIDTH)
     total = tl.load(skip + at, inside, 0).to(tl.float32)
     product = tl.load(x + at, inside, 0).to(tl.float32)
-    for part in tl.static_range(1, PARTS):
+    for part in tl.static_range(1, SPLIT_K):
         product += tl.load(x + part * rows * WIDTH + at, inside, 0).to(tl.float32)
     if gamma is not None:
         scale = tl.load(gamma + tl.broadcast_to(column, total.shape), inside, 0)
@@ -88,4 +95,4 @@ def add_skip(
         tl.store(copy + at, as_stored(total, y_scale, column, WIDTH, copy.dtype.element_ty), inside)
     slot = tl.arange(0, SLOTS)[None, :]
     totals = tl.sum(total, 1, keep_dims=True), tl.sum(total * total, 1, keep_dims=True)
-    store_statistics(made, row, slot, rows, totals, slot == 0, row < live)
+    store_statistics(y_statistics, row, slot, rows, totals, slot == 0, row < live)

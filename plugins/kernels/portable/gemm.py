@@ -37,38 +37,37 @@ def gemm(
     bias: tl.tensor,
     kernel_scale: tl.tensor,
     y_scale: tl.tensor,
-    known: tl.tensor,
+    statistics: tl.tensor,
     layout: tl.tensor,
     y: tl.tensor,
     rows: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     EXACT: tl.constexpr,
     INTEGERS: tl.constexpr,
-    SLOTS: tl.constexpr,
-    EPSILON: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
-    PARTS: tl.constexpr,
+    SPLIT_K: tl.constexpr,
     TMA_LOAD: tl.constexpr,
     TMA_STORE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """With `known` statistics, x is a deferred LayerNorm's sum.
+    """EPILOGUE is a configs.Epilogue, which describes the operands. A skip is left to common/statistics.py.
 
-    With PARTS above 1, the depth is split and y is [PARTS, rows, N], to be summed by the next kernel.
+    Under split-K, y is [SPLIT_K, rows, N], and that kernel also adds up the partial sums.
     """
+    tl.static_assert(not EPILOGUE.adds_skip)
     await_inputs(DEPENDENT)
     SUMS: tl.constexpr = tl.int32 if INTEGERS else tl.float32
     ACROSS: tl.constexpr = (N + TILE_N - 1) // TILE_N
-    STEPS: tl.constexpr = (K + TILE_K * PARTS - 1) // (TILE_K * PARTS)
+    STEPS: tl.constexpr = (K + TILE_K * SPLIT_K - 1) // (TILE_K * SPLIT_K)
     live = live_rows(layout, rows)
-    tiles = tl.cdiv(live, TILE_M) * ACROSS * PARTS
+    tiles = tl.cdiv(live, TILE_M) * ACROSS * SPLIT_K
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=TMA_STORE):
-        part = tile % PARTS
-        m, n = tile // (PARTS * ACROSS) * TILE_M, tile // PARTS % ACROSS * TILE_N
+        part = tile % SPLIT_K
+        m, n = tile // (SPLIT_K * ACROSS) * TILE_M, tile // SPLIT_K % ACROSS * TILE_N
         total = tl.zeros((TILE_M, TILE_N), SUMS)
         for step in range(STEPS):
             k = (part * STEPS + step) * TILE_K
@@ -77,13 +76,13 @@ def gemm(
             total = tl.dot(a, b.T, total, input_precision="ieee", out_dtype=SUMS)
         total = total.to(tl.float32)
         row, column = m + tl.arange(0, TILE_M)[:, None], n + tl.arange(0, TILE_N)[None, :]
-        if kernel_scale is not None:
+        if EPILOGUE.rescales:
             total *= tl.load(kernel_scale + column, column < N, 0)
-        if known is not None:
-            sums, squares = load_statistics(known, row, tl.arange(0, SLOTS)[None, :], rows, row < live)
-            total *= mean_and_gain(sums, squares, K, EPSILON)[1]
+        if EPILOGUE.normalizes == "x":
+            sums, squares = load_statistics(statistics, row, tl.arange(0, EPILOGUE.slots)[None, :], rows, row < live)
+            total *= mean_and_gain(sums, squares, K, EPILOGUE.epsilon)[1]
         total += tl.load(bias + column, column < tl.where(part == 0, N, 0), 0).to(tl.float32)
-        total = activate(total, ACTIVATION, EXACT)
+        total = activate(total, EPILOGUE.activation, EXACT)
         if TMA_STORE:
             y.store([m, n], as_stored(total, y_scale, column, N, y.dtype))
         else:

@@ -1,8 +1,8 @@
 """Flash attention for sm_90, by TMA. Several blocks share a multiprocessor, and hide one another's softmax.
 
-The descriptors are [end, REACH, column], with one row as the stride of both leading axes, and start REACH rows
-before their tensor. Index (e, REACH - n + j) is then row j of the n rows that end at e, and the hardware clips
-j at n: loads give zeros there, and stores are dropped.
+ATTENTION is a configs.Sm90Attention. The descriptors are [end, clip_rows, column], with one row as the stride of both
+leading axes, and start clip_rows rows before their tensor. Index (e, clip_rows - n + j) is then row j of the n rows
+that end at e, and the hardware clips j at n: loads give zeros there, and stores are dropped.
 
 Shared memory is one buffer, so that its addresses are known: a ring that takes each chunk's K and V in turn, then Q.
 The tail has a barrier for each slot. A `span` is the sequence's first row, its number of keys and the head's column.
@@ -22,42 +22,48 @@ from pipeline.plugins.kernels.sm90.softmax import masked, normalised
 
 
 @gluon.jit
-def _address(slot: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    return ptx.shared_start() + slot * (C.keys * C.size * 2)
+def _address(slot: gl.tensor, ATTENTION: gl.constexpr) -> gl.tensor:
+    return ptx.shared_start() + slot * ATTENTION.slot_bytes
 
 
 @gluon.jit
-def _barrier(slot: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    return _address(C.slots + 1, C) + 8 * slot
+def _barrier(slot: gl.tensor, ATTENTION: gl.constexpr) -> gl.tensor:
+    return _address(ATTENTION.slots + 1, ATTENTION) + 8 * slot
 
 
 @gluon.jit
-def _load(SOURCE: gl.constexpr, ROWS: gl.constexpr, corner: gl.tuple, slot: gl.tensor, C: gl.constexpr) -> None:
-    ptx.expect(_barrier(slot, C), ROWS * C.size * 2)
-    ptx.load(SOURCE, corner, _address(slot, C), _barrier(slot, C), LAST_USE=True)
+def _load(SOURCE: gl.constexpr, ROWS: gl.constexpr, corner: gl.tuple, slot: gl.tensor, ATTENTION: gl.constexpr) -> None:
+    ptx.expect(_barrier(slot, ATTENTION), ROWS * ATTENTION.head_size * 2)
+    ptx.load(SOURCE, corner, _address(slot, ATTENTION), _barrier(slot, ATTENTION), LAST_USE=True)
 
 
 @gluon.jit
-def _fetch(chunk: gl.tensor, span: gl.tuple, warp: gl.tensor, C: gl.constexpr) -> None:
+def _fetch(chunk: gl.tensor, span: gl.tuple, warp: gl.tensor, ATTENTION: gl.constexpr) -> None:
     """Warp 0 loads a chunk's K, and warp 1 its V."""
     start, keys, column = span
-    if chunk * C.keys < keys:
-        corner = (start + keys, C.reach - keys + chunk * C.keys, column + (1 + warp) * C.size)
-        _load(C.keys_map, C.keys, corner, (2 * chunk + warp).to(gl.uint32) % C.slots, C)
+    if chunk * ATTENTION.keys < keys:
+        corner = (
+            start + keys,
+            ATTENTION.clip_rows - keys + chunk * ATTENTION.keys,
+            column + (1 + warp) * ATTENTION.head_size,
+        )
+        _load(ATTENTION.keys_map, ATTENTION.keys, corner, (2 * chunk + warp).to(gl.uint32) % ATTENTION.slots, ATTENTION)
 
 
 @gluon.jit
-def _arrived(room: gl.shared_memory_descriptor, count: gl.tensor, C: gl.constexpr) -> gl.shared_memory_descriptor:
+def _arrived(
+    room: gl.shared_memory_descriptor, count: gl.tensor, ATTENTION: gl.constexpr
+) -> gl.shared_memory_descriptor:
     """The K or V that has so many before it."""
     count = count.to(gl.uint32)
-    ptx.wait(_barrier(count % C.slots, C), count // C.slots & 1)
-    return room.index((count % C.slots).to(gl.int32))
+    ptx.wait(_barrier(count % ATTENTION.slots, ATTENTION), count // ATTENTION.slots & 1)
+    return room.index((count % ATTENTION.slots).to(gl.int32))
 
 
 @gluon.jit
-def _softmax(scores: gl.tensor, left: gl.tensor, state: gl.tuple, C: gl.constexpr) -> tuple:
+def _softmax(scores: gl.tensor, left: gl.tensor, state: gl.tuple, ATTENTION: gl.constexpr) -> tuple:
     """The shares of a chunk's keys, of which so many are `left`, and the rows' new highest scores, weights and mix."""
-    FACTOR: gl.constexpr = C.scale * LOG2_E
+    FACTOR: gl.constexpr = ATTENTION.scale * LOG2_E
     highest, weights, mixed = state
     if left < scores.shape[1]:
         scores = masked(scores, gl.to_tensor(0), left)
@@ -71,36 +77,42 @@ def _softmax(scores: gl.tensor, left: gl.tensor, state: gl.tuple, C: gl.constexp
 
 
 @gluon.jit
-def _half_softmax(scores: gl.tensor, left: gl.tensor, state: gl.tuple, C: gl.constexpr) -> tuple:
+def _half_softmax(scores: gl.tensor, left: gl.tensor, state: gl.tuple, ATTENTION: gl.constexpr) -> tuple:
     """For a chunk that is at least half empty. The products stay whole: ptxas has miscompiled them in a branch."""
-    front, _ = gl.split(scores.reshape((C.queries, 2, C.keys // 2)).permute((0, 2, 1)))
-    front, state = _softmax(gl.convert_layout(front, mma_layout(C.keys // 2), assert_trivial=True), left, state, C)
-    whole = gl.join(front, gl.zeros_like(front)).permute((0, 2, 1)).reshape((C.queries, C.keys))
+    front, _ = gl.split(scores.reshape((ATTENTION.queries, 2, ATTENTION.keys // 2)).permute((0, 2, 1)))
+    front, state = _softmax(
+        gl.convert_layout(front, mma_layout(ATTENTION.keys // 2), assert_trivial=True), left, state, ATTENTION
+    )
+    whole = gl.join(front, gl.zeros_like(front)).permute((0, 2, 1)).reshape((ATTENTION.queries, ATTENTION.keys))
     return gl.convert_layout(whole, scores.type.layout, assert_trivial=True), state
 
 
 @gluon.jit
-def _mix(room: gl.shared_memory_descriptor, span: gl.tuple, warp: gl.tensor, C: gl.constexpr) -> gl.tensor:
-    SCORES: gl.constexpr = mma_layout(C.keys)
-    SHARES: gl.constexpr = gl.DotOperandLayout(0, mma_layout(C.size), 2)
-    blank = gl.zeros([C.queries, C.keys], gl.float32, SCORES)
-    lowest = gl.full([C.queries], -1e30, gl.float32, gl.SliceLayout(1, SCORES))
-    state = (lowest, hopper.sums_by_lane(blank), gl.zeros([C.queries, C.size], gl.float32, mma_layout(C.size)))
-    ptx.wait(_barrier(C.slots, C), 0)
-    q = room.index(C.slots).slice(0, C.queries)
-    for chunk in range(gl.cdiv(span[1], C.keys)):
-        scores = warpgroup_mma(q, _arrived(room, 2 * chunk, C).permute((1, 0)), blank, use_acc=False)
-        left = span[1] - chunk * C.keys
-        if left > (C.slots // 2 - 1) * C.keys:  # this K is used up, and so is the V before it
+def _mix(room: gl.shared_memory_descriptor, span: gl.tuple, warp: gl.tensor, ATTENTION: gl.constexpr) -> gl.tensor:
+    SCORES: gl.constexpr = mma_layout(ATTENTION.keys)
+    SHARES: gl.constexpr = gl.DotOperandLayout(0, mma_layout(ATTENTION.head_size), 2)
+    blank = gl.zeros([ATTENTION.queries, ATTENTION.keys], gl.float32, SCORES)
+    lowest = gl.full([ATTENTION.queries], -1e30, gl.float32, gl.SliceLayout(1, SCORES))
+    state = (
+        lowest,
+        hopper.sums_by_lane(blank),
+        gl.zeros([ATTENTION.queries, ATTENTION.head_size], gl.float32, mma_layout(ATTENTION.head_size)),
+    )
+    ptx.wait(_barrier(ATTENTION.slots, ATTENTION), 0)
+    q = room.index(ATTENTION.slots).slice(0, ATTENTION.queries)
+    for chunk in range(gl.cdiv(span[1], ATTENTION.keys)):
+        scores = warpgroup_mma(q, _arrived(room, 2 * chunk, ATTENTION).permute((1, 0)), blank, use_acc=False)
+        left = span[1] - chunk * ATTENTION.keys
+        if left > (ATTENTION.slots // 2 - 1) * ATTENTION.keys:  # this K is used up, and so is the V before it
             hopper.sync()
             if warp < 2 and warp <= chunk:
-                _fetch(chunk + C.slots // 2 - warp, span, warp, C)
-        if left <= C.keys // 2:
-            scores, state = _half_softmax(scores, left, state, C)
+                _fetch(chunk + ATTENTION.slots // 2 - warp, span, warp, ATTENTION)
+        if left <= ATTENTION.keys // 2:
+            scores, state = _half_softmax(scores, left, state, ATTENTION)
         else:
-            scores, state = _softmax(scores, left, state, C)
+            scores, state = _softmax(scores, left, state, ATTENTION)
         shares = gl.convert_layout(scores.to(room.dtype), SHARES)
-        state = (state[0], state[1], warpgroup_mma(shares, _arrived(room, 2 * chunk + 1, C), state[2]))
+        state = (state[0], state[1], warpgroup_mma(shares, _arrived(room, 2 * chunk + 1, ATTENTION), state[2]))
     return normalised(state[2], gl.sum(state[1], 1))
 
 
@@ -112,44 +124,54 @@ def attend(
     y: tma.tensor_descriptor,
     y_scale: gl.tensor,
     sequence: gl.tensor,
-    C: gl.constexpr,
+    ATTENTION: gl.constexpr,
     DEPENDENT: gl.constexpr,
 ) -> None:
-    """The first two parameters are read by their names in PTX."""
     # Backwards, since the rows that the projection wrote last are still in L2.
     index = (gl.num_programs(0) - 1 - gl.program_id(0)).to(gl.uint32)
-    blocks = gl.cdiv(sequence, C.queries).to(gl.uint32)
+    blocks = gl.cdiv(sequence, ATTENTION.queries).to(gl.uint32)
     pair, warp = index // blocks, ptx.warp()
-    b, head = (pair // C.heads).to(gl.int32), (pair % C.heads).to(gl.int32)
-    first = (index - pair * blocks).to(gl.int32) * C.queries
-    if not C.follows_own_kernel:
+    b, head = (pair // ATTENTION.heads).to(gl.int32), (pair % ATTENTION.heads).to(gl.int32)
+    first = (index - pair * blocks).to(gl.int32) * ATTENTION.queries
+    if not ATTENTION.follows_own_kernel:
         await_inputs(DEPENDENT)
     start, length, keys = span_of(layout, b, sequence)
     if warp == 0:
-        ptx.init(_barrier(0, C), ptx.repeated(1, C.slots + 1))
+        ptx.init(_barrier(0, ATTENTION), ptx.repeated(1, ATTENTION.slots + 1))
     elif warp == 1:
-        ptx.prefetch_descriptor(C.queries_map)
-        ptx.prefetch_descriptor(C.keys_map)
+        ptx.prefetch_descriptor(ATTENTION.queries_map)
+        ptx.prefetch_descriptor(ATTENTION.keys_map)
     hopper.sync()
-    if C.follows_own_kernel:  # which has waited for all of the plugin's inputs, the layout among them
+    if ATTENTION.follows_own_kernel:  # which has waited for all of the plugin's inputs, the layout among them
         await_own_kernel(DEPENDENT)
 
     if first < length:
-        end, row, span = start + length, C.reach - length + first, (start, keys, head * 3 * C.size)
+        end, row, span = (
+            start + length,
+            ATTENTION.clip_rows - length + first,
+            (start, keys, head * 3 * ATTENTION.head_size),
+        )
         if warp < 2:
-            for chunk in gl.static_range(C.slots // 2):
-                _fetch(chunk, span, warp, C)
+            for chunk in gl.static_range(ATTENTION.slots // 2):
+                _fetch(chunk, span, warp, ATTENTION)
         elif warp == 2:
-            _load(C.queries_map, C.queries, (end, row, span[2]), gl.to_tensor(C.slots), C)
-        LAYOUT: gl.constexpr = gl.NVMMASharedLayout(2 * C.size, 16, 2)
-        room = gl.allocate_shared_memory(queries.dtype, [C.slots + 1, C.keys, C.size], LAYOUT)
-        mixed = _mix(room, span, warp, C)
+            _load(
+                ATTENTION.queries_map, ATTENTION.queries, (end, row, span[2]), gl.to_tensor(ATTENTION.slots), ATTENTION
+            )
+        LAYOUT: gl.constexpr = gl.NVMMASharedLayout(2 * ATTENTION.head_size, 16, 2)
+        room = gl.allocate_shared_memory(
+            queries.dtype, [ATTENTION.slots + 1, ATTENTION.keys, ATTENTION.head_size], LAYOUT
+        )
+        mixed = _mix(room, span, warp, ATTENTION)
 
         staging = hopper.buffers(y, 1).index(0)
-        column = head * C.size + gl.arange(0, C.size, gl.SliceLayout(0, mixed.type.layout))[None, :]
-        result = as_stored(mixed, y_scale, column, C.heads * C.size, y.dtype)
+        column = (
+            head * ATTENTION.head_size
+            + gl.arange(0, ATTENTION.head_size, gl.SliceLayout(0, mixed.type.layout))[None, :]
+        )
+        result = as_stored(mixed, y_scale, column, ATTENTION.heads * ATTENTION.head_size, y.dtype)
         hopper.sync()
-        staging.reshape((C.queries, C.size)).store(result)
+        staging.reshape((ATTENTION.queries, ATTENTION.head_size)).store(result)
         fence_async_shared()
-        hopper.store(y, [end, row, head * C.size], staging)
+        hopper.store(y, [end, row, head * ATTENTION.head_size], staging)
         tma.store_wait(0)

@@ -7,6 +7,8 @@ They take plain addresses in shared memory, which Gluon's own buffers do not giv
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from pipeline.plugins.kernels import constants
+
 _WGMMA = {
     "fp16": ("k16.f32.f16.f16", ", 1, 1, 0, 0"),
     "bf16": ("k16.f32.bf16.bf16", ", 1, 1, 0, 0"),
@@ -14,7 +16,7 @@ _WGMMA = {
     "i8": ("k32.s32.s8.s8", ""),
 }
 _EVICT_FIRST = 0x12F0000000000000  # what `createpolicy` gives for it
-ROW_BYTES = gl.constexpr(128)  # of a matrix in shared memory, which is swizzled at that width
+ROW_BYTES = gl.constexpr(constants.ROW_BYTES)
 _ELECTED = gl.constexpr(".reg .pred p; elect.sync _|p, -1;")
 
 
@@ -225,7 +227,7 @@ def _product_text(
     """
     a, b = (f"${(2 * chunks + index) * each}" for index in range(2))
     form, flags = _WGMMA[kind]
-    blocks, row_bytes, together = rows // 64, ROW_BYTES.value, chunks // pieces
+    blocks, row_bytes, together = rows // constants.WGMMA_ROWS, ROW_BYTES.value, chunks // pieces
     assert together * pieces == chunks
     # A matrix descriptor's upper half: the distance between groups of eight rows, and the swizzle.
     upper, columns = 8 * row_bytes // 16 | 1 << 30, 2 * together * each // blocks
@@ -237,7 +239,8 @@ def _product_text(
             own = range(block * each // blocks, (block + 1) * each // blocks)
             some = range(piece * together, (piece + 1) * together)
             totals = ", ".join(f"${chunk * each + index}" for chunk in some for index in own)
-            text += f"""add.s32 t, {a}, {(at + block * 64 * row_bytes) // 16}; mov.b64 a, {{t, {upper}}};
+            start = at + block * constants.WGMMA_ROWS * row_bytes
+            text += f"""add.s32 t, {a}, {start // 16}; mov.b64 a, {{t, {upper}}};
                 wgmma.mma_async.sync.aligned.m64n{columns}{form}
                     {{{totals}}}, a, b, {int(at > 0 or not first)}{flags};"""
     return text + "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1; }"
@@ -262,14 +265,21 @@ def update(TEXT: gl.constexpr, totals: gl.tuple, scalars: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def product(totals: gl.tuple, a: gl.tensor, b: gl.tensor, FIRST: gl.constexpr, C: gl.constexpr) -> gl.tuple:
+def product(totals: gl.tuple, a: gl.tensor, b: gl.tensor, FIRST: gl.constexpr, GEMM: gl.constexpr) -> gl.tuple:
     """Starts a @ b.T for one stage of the ring, and waits for the product before it.
 
     `totals` is the accumulator in chunks of columns. Nothing may read them until `finish_products`.
     The FIRST product replaces them, so their values need never be set.
     """
     TEXT: gl.constexpr = _product_text(
-        totals[0].shape[0], len(totals), C.pieces, totals[0].numel // 128, C.kind, C.slabs, C.slab_bytes, FIRST
+        totals[0].shape[0],
+        len(totals),
+        GEMM.tile.pieces,
+        totals[0].numel // 128,
+        GEMM.x_type,
+        GEMM.slabs,
+        GEMM.slab_bytes,
+        FIRST,
     )
     return update(TEXT, totals, (a >> 4 & 0x3FFF, b >> 4 & 0x3FFF))
 

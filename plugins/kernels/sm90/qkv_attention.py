@@ -1,7 +1,8 @@
 """The QKV projection and attention in one kernel for sm_90: Q, K and V never leave shared memory.
 
-A tile is a group of short sequences (packing.py) by the 192 columns of one or more whole heads. Two warpgroups take
-tiles in turn. y is a descriptor that clips, as in hopper_attention.py.
+A tile is a group of short sequences (common/packing.py) by the 192 columns of one or more whole heads. Two warpgroups
+play ping-pong. y is a descriptor that clips, as in attention.py.
+GEMM is a configs.Sm90Gemm, and ATTENTION a configs.TileAttention.
 """
 
 from triton.experimental import gluon
@@ -21,8 +22,9 @@ from pipeline.plugins.kernels.common.packing import (
     record_of,
 )
 from pipeline.plugins.kernels.common.quantising import as_stored
+from pipeline.plugins.kernels.common.statistics import FEWEST_SLOTS
 from pipeline.plugins.kernels.portable.attention import LOG2_E
-from pipeline.plugins.kernels.sm90 import hopper, main_loop, ptx
+from pipeline.plugins.kernels.sm90 import epilogue, hopper, main_loop, ptx
 from pipeline.plugins.kernels.sm90.hopper import mma_layout
 from pipeline.plugins.kernels.sm90.softmax import masked, normalised, numbers_or_zeros
 
@@ -40,9 +42,9 @@ def _columns(first: gl.tensor, COUNT: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _place(tile: gl.tensor, tiles: gl.tensor, layout: gl.tensor, extent: gl.tuple, C: gl.constexpr) -> tuple:
+def _place(tile: gl.tensor, tiles: gl.tensor, layout: gl.tensor, extent: gl.tuple, GEMM: gl.constexpr) -> tuple:
     """A tile's first sequence, first row, number of tokens and first column."""
-    group, n, _ = main_loop.corner(tile, tiles, C)
+    group, n, _ = main_loop.corner(tile, tiles, GEMM)
     first_sequence, m = group_of(layout, group, extent)
     groups = group_count(layout, extent)
     end = gl.where(group + 1 < groups, group_of(layout, group + 1, extent)[1], live_rows(layout, extent[0]))
@@ -82,27 +84,36 @@ def _key_ranges(spans: gl.tuple, first_row: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _stash(products: gl.tuple, gain: gl.tensor, tokens: gl.tensor, own: gl.tuple, C: gl.constexpr) -> gl.tuple:
+def _stash(
+    products: gl.tuple, gain: gl.tensor, tokens: gl.tensor, own: gl.tuple, GEMM: gl.constexpr, ATTENTION: gl.constexpr
+) -> gl.tuple:
     """Finishes the projection. Each head's K and V go to shared memory, and its Q is returned."""
-    keys, values, room = own
-    real = gl.arange(0, ROWS, gl.SliceLayout(1, mma_layout(C.chunk)))[:, None] < tokens
+    keys, values, vectors = own
+    real = gl.arange(0, ROWS, gl.SliceLayout(1, mma_layout(GEMM.chunk)))[:, None] < tokens
     queries = ()
-    for head in gl.static_range(C.heads):
-        _of_head(keys, head).store(hopper.linear(products[3 * head + 1], gain, room, 3 * head + 1, C).to(keys.dtype))
+    for head in gl.static_range(ATTENTION.heads):
+        _of_head(keys, head).store(
+            epilogue.linear(products[3 * head + 1], gain, vectors, 3 * head + 1, GEMM).to(keys.dtype)
+        )
         # Zero times NaN is NaN, so V must hold none for the other sequences. Its own get their NaN through K.
-        v = hopper.linear(products[3 * head + 2], gain, room, 3 * head + 2, C).to(keys.dtype)
-        _of_head(values, head).store(numbers_or_zeros(v, real, C))
-        queries += (hopper.linear(products[3 * head], gain, room, 3 * head, C).to(keys.dtype),)
+        v = epilogue.linear(products[3 * head + 2], gain, vectors, 3 * head + 2, GEMM).to(keys.dtype)
+        _of_head(values, head).store(numbers_or_zeros(v, real))
+        queries += (epilogue.linear(products[3 * head], gain, vectors, 3 * head, GEMM).to(keys.dtype),)
     return queries
 
 
 @gluon.jit
 def _attend(
-    q: gl.tensor, k: gl.shared_memory_descriptor, v: gl.shared_memory_descriptor, mask: gl.tuple, C: gl.constexpr
+    q: gl.tensor,
+    k: gl.shared_memory_descriptor,
+    v: gl.shared_memory_descriptor,
+    mask: gl.tuple,
+    GEMM: gl.constexpr,
+    ATTENTION: gl.constexpr,
 ) -> gl.tensor:
     SCORES: gl.constexpr = mma_layout(ROWS)
-    MIXED: gl.constexpr = mma_layout(C.chunk)
-    FACTOR: gl.constexpr = C.scale * LOG2_E
+    MIXED: gl.constexpr = mma_layout(GEMM.chunk)
+    FACTOR: gl.constexpr = ATTENTION.scale * LOG2_E
     ranges, alone = mask
     q = gl.convert_layout(q, gl.DotOperandLayout(0, SCORES, 2))
     scores = warpgroup_mma(q, k.permute((1, 0)), gl.zeros([ROWS, ROWS], gl.float32, SCORES), use_acc=False)
@@ -111,15 +122,17 @@ def _attend(
     shares = gl.exp2(scores * FACTOR - gl.maximum(gl.max(scores, 1) * FACTOR, -1e30)[:, None])
     weight = gl.sum(shares, 1)
     shares = gl.convert_layout(shares.to(v.dtype), gl.DotOperandLayout(0, MIXED, 2))
-    mixed = warpgroup_mma(shares, v, gl.zeros([ROWS, C.chunk], gl.float32, MIXED), use_acc=False)
+    mixed = warpgroup_mma(shares, v, gl.zeros([ROWS, GEMM.chunk], gl.float32, MIXED), use_acc=False)
     return normalised(mixed, weight)
 
 
 @gluon.jit
-def _pieces(C: gl.constexpr) -> gl.shared_memory_descriptor:
+def _pieces(GEMM: gl.constexpr, ATTENTION: gl.constexpr) -> gl.shared_memory_descriptor:
     """Room for each head's K, or its V."""
-    TYPE: gl.constexpr = gl.bfloat16 if C.kind == "bf16" else gl.float16
-    return gl.allocate_shared_memory(TYPE, [C.heads, 1, ROWS, C.chunk], gl.NVMMASharedLayout(2 * C.chunk, 16, 3))
+    TYPE: gl.constexpr = gl.bfloat16 if GEMM.x_type == "bf16" else gl.float16
+    return gl.allocate_shared_memory(
+        TYPE, [ATTENTION.heads, 1, ROWS, GEMM.chunk], gl.NVMMASharedLayout(2 * GEMM.chunk, 16, 3)
+    )
 
 
 @gluon.jit
@@ -131,48 +144,52 @@ def _of_head(pieces: gl.shared_memory_descriptor, head: gl.tensor) -> gl.shared_
 def _consume(
     y: tma.tensor_descriptor,
     y_scale: gl.tensor,
-    vectors: gl.tuple,
-    known: gl.tensor,
+    sources: gl.tuple,
+    statistics: gl.tensor,
     layout: gl.tensor,
     extent: gl.tuple,
-    C: gl.constexpr,
+    GEMM: gl.constexpr,
+    ATTENTION: gl.constexpr,
 ) -> None:
-    LATE: gl.constexpr = C.slots <= 8  # more statistics do not fit in registers beside the accumulator
-    keys, values, room = _pieces(C), _pieces(C), hopper.vectors(len(vectors), C)
-    staging = keys if y.dtype == keys.dtype else hopper.buffers(y, C.heads)  # a head's K is used up by then
-    first, tiles, stride = main_loop.schedule(layout, extent, C)
-    first, done = first + main_loop.turn(C) * stride, 0
-    upcoming = _place(first, tiles, layout, extent, C)
-    if C.early:
+    # More statistics do not fit in registers beside the accumulator.
+    LATE: gl.constexpr = GEMM.epilogue.slots <= FEWEST_SLOTS
+    keys, values, vectors = _pieces(GEMM, ATTENTION), _pieces(GEMM, ATTENTION), epilogue.allocate_vectors(GEMM)
+    staging = keys if y.dtype == keys.dtype else hopper.buffers(y, ATTENTION.heads)  # a head's K is used up by then
+    first, tiles, stride = main_loop.schedule(layout, extent, GEMM)
+    first, done = first + main_loop.turn(GEMM) * stride, 0
+    upcoming = _place(first, tiles, layout, extent, GEMM)
+    if GEMM.early:
         await_inputs(True)
     for tile in range(first, tiles, 2 * stride):
         first_sequence, m, tokens, n = upcoming
-        spans, fetched = _fetch_spans(layout, first_sequence, extent), hopper.fetch_vectors(vectors, n, C)
-        statistics = hopper.fetch_statistics(known, m, m + tokens, extent[0], C) if C.normalizes_x else ()
-        gain = hopper.row_norms(statistics, C.k, C)[1] if C.normalizes_x and not LATE else 1.0
-        totals = main_loop.end(main_loop.begin(done, C), done, 1, C)
-        upcoming = _place(tile + 2 * stride, tiles, layout, extent, C)
-        gain = hopper.row_norms(statistics, C.k, C)[1] if C.normalizes_x and LATE else gain
+        spans, fetched = _fetch_spans(layout, first_sequence, extent), epilogue.fetch_vectors(sources, n, GEMM)
+        sums = epilogue.fetch_statistics(statistics, m, m + tokens, extent[0], GEMM) if statistics is not None else ()
+        gain = epilogue.row_norms(sums, GEMM.k, GEMM)[1] if statistics is not None and not LATE else 1.0
+        totals = main_loop.end(main_loop.begin(done, GEMM), done, 1, GEMM)
+        upcoming = _place(tile + 2 * stride, tiles, layout, extent, GEMM)
+        gain = epilogue.row_norms(sums, GEMM.k, GEMM)[1] if statistics is not None and LATE else gain
         alone = ptx.of_lane(spans[0][1], 0) == ROWS
         key_ranges = gl.zeros([ROWS, 1], gl.int32, mma_layout(ROWS))
         if not alone:
             key_ranges = _key_ranges(spans, m)
         tma.store_wait(0)
-        hopper.store_vectors(room, fetched)
+        epilogue.store_vectors(vectors, fetched)
         hopper.sync()
-        queries = _stash(main_loop.collect(totals, done, C), gain, tokens, (keys, values, room), C)
+        queries = _stash(main_loop.collect(totals, done, GEMM), gain, tokens, (keys, values, vectors), GEMM, ATTENTION)
         fence_async_shared()
         hopper.sync()
-        for head in range(C.heads):  # not unrolled, so that the code stays in the instruction cache
-            mixed = _attend(queries[0], _of_head(keys, head), _of_head(values, head), (key_ranges, alone), C)
+        for head in range(ATTENTION.heads):  # not unrolled, so that the code stays in the instruction cache
+            mixed = _attend(
+                queries[0], _of_head(keys, head), _of_head(values, head), (key_ranges, alone), GEMM, ATTENTION
+            )
             queries = queries[1:] + queries[:1]
-            left = n // 3 + head * C.chunk
-            result = as_stored(mixed, y_scale, _columns(left, C.chunk), C.n // 3, y.dtype)
+            left = n // 3 + head * GEMM.chunk
+            result = as_stored(mixed, y_scale, _columns(left, GEMM.chunk), GEMM.n // 3, y.dtype)
             hopper.sync()
             _of_head(staging, head).store(result)
             fence_async_shared()
             hopper.sync()
-            hopper.store(y, [m + tokens, C.reach - tokens, left], staging.index(head))
+            hopper.store(y, [m + tokens, ATTENTION.clip_rows - tokens, left], staging.index(head))
         done += 1
     tma.store_wait(0)
 
@@ -184,20 +201,21 @@ def attend(
     bias: gl.tensor,
     kernel_scale: gl.tensor,
     y_scale: gl.tensor,
-    known: gl.tensor,
+    statistics: gl.tensor,
     upcoming: gl.tensor,
     layout: gl.tensor,
     y: tma.tensor_descriptor,
     rows: gl.tensor,
     batch: gl.tensor,
     sequence: gl.tensor,
-    C: gl.constexpr,
+    GEMM: gl.constexpr,
+    ATTENTION: gl.constexpr,
     DEPENDENT: gl.constexpr,
 ) -> None:
-    """The ring reads the first two parameters."""
-    vectors = (bias, kernel_scale) if C.itemsize == 1 else (bias,)
-    if main_loop.set_up(C):
-        main_loop.feed(upcoming, layout, (rows, batch, sequence), C)
+    """The epilogue is the projection's. `y_scale` is for the result of attention."""
+    sources = epilogue.vector_sources(bias, kernel_scale, None, None, GEMM)
+    if main_loop.set_up(GEMM):
+        main_loop.produce(upcoming, layout, (rows, batch, sequence), GEMM)
     else:
-        ptx.set_registers("inc", C.registers)
-        _consume(y, y_scale, vectors, known, layout, (rows, batch, sequence), C)
+        ptx.set_registers("inc", GEMM.consumer_registers)
+        _consume(y, y_scale, sources, statistics, layout, (rows, batch, sequence), GEMM, ATTENTION)

@@ -8,16 +8,16 @@ from pipeline.plugins.kernels.sm90.ptx import lane, update
 
 
 @gluon.constexpr_function
-def _scrub_text(kind: str) -> str:
-    pair = "bf16x2" if kind == "bf16" else "f16x2"
+def _scrub_text(is_bf16: bool) -> str:
+    pair = "bf16x2" if is_bf16 else "f16x2"
     return f"{{ .reg .b32 m; set.eq.u32.{pair} m, $1, $1; and.b32 m, m, $2; and.b32 $0, m, $1; }}"
 
 
 @gluon.jit
-def numbers_or_zeros(values: gl.tensor, wanted: gl.tensor, C: gl.constexpr) -> gl.tensor:
+def numbers_or_zeros(values: gl.tensor, wanted: gl.tensor) -> gl.tensor:
     """Clears NaN, and the rows that are not wanted, two 16-bit values at a time."""
     return gl.inline_asm_elementwise(
-        _scrub_text(C.kind), "=r,r,r,r", [values, -wanted.to(gl.int32)], values.dtype, True, 2
+        _scrub_text(values.dtype.is_bf16()), "=r,r,r,r", [values, -wanted.to(gl.int32)], values.dtype, True, 2
     )
 
 

@@ -1,0 +1,14 @@
+"""Numbers that both the kernels and their launches count on."""
+
+# The layout of packed tokens: see common/packing.py.
+LAYOUT_HEADER = 8  # fields at the start of each sequence's record
+GROUP_TOKENS = 128  # the most in a group of sequences
+
+# Slots for a row's partial statistics: see common/statistics.py.
+FEWEST_SLOTS = 8  # so few lie side by side in memory, and fit in registers beside an accumulator
+MOST_SLOTS = 32
+
+# The GEMMs for sm_90: see sm90/main_loop.py.
+WGMMA_ROWS = 64  # of a warpgroup's product instruction
+ROW_BYTES = 128  # of a matrix in shared memory, which is swizzled at that width
+RING_BARRIER_BYTES = 256  # just before the ring
