@@ -38,14 +38,14 @@ def _annotate(graph: gs.Graph, probe: Probe) -> None:
     """Gives inner tensors their types and ranks, and plugins' tensors their widths: `build` relies on these."""
     for node in graph.nodes:
         for tensor in node.outputs:
-            kind = probe.samples[0].kinds.get(tensor.name)
-            if kind and not any(tensor is output and tensor.shape is not None for output in graph.outputs):
-                tensor.dtype, tensor.shape = kind[0], [None] * len(kind[1])
+            inferred = probe.samples[0].types.get(tensor.name)
+            if inferred and not any(tensor is output and tensor.shape is not None for output in graph.outputs):
+                tensor.dtype, tensor.shape = inferred.dtype, [None] * len(inferred.shape)
     for node in filter(ops.is_plugin, graph.nodes):
         has_width = ops.of(node).output is not ops.Output.VALUE_PER_TOKEN
         for tensor in [*ops.operands_holding(node, ops.Holds.DATA).values(), *(node.outputs if has_width else [])]:
-            if kind := probe.samples[0].kinds.get(tensor.name):
-                tensor.shape = [*(tensor.shape or [None] * len(kind[1]))[:-1], kind[1][-1]]
+            if inferred := probe.samples[0].types.get(tensor.name):
+                tensor.shape = [*(tensor.shape or [None] * len(inferred.shape))[:-1], inferred.shape[-1]]
     for tensor in graph.inputs:
         if tensor.shape is None:
             tensor.shape = ["batch", "sequence"]
@@ -104,7 +104,7 @@ def _fuse(model: Model) -> None:
     _annotate(graph, probe)
     weights = {name: asdict(origin) for name, origin in assign_names(graph, ledger).items()}
     carried = trained.input_ranges(model)  # from a checkpoint
-    trained.store(model, {node.name: found or carried.get(node.name) for node, found in ranges}, stripped.dropped)
+    trained.store(model, {node.name: learned or carried.get(node.name) for node, learned in ranges}, stripped.dropped)
     model.metadata[RECORD] = json.dumps({"format": FORMAT, "leftovers": leftovers, "weights": weights})
 
 

@@ -9,8 +9,9 @@ from pipeline.passes.ir.graph import is_output, readers
 from pipeline.passes.ir.match import Pattern, any_of, const, is_constant, number, op, scalar, var
 from pipeline.passes.ir.rewrite import feeding, require, rule
 from pipeline.passes.ir.weights import Ledger
-from pipeline.passes.probing.paths import MOVES
+from pipeline.passes.probing.nodes import MOVES
 from pipeline.passes.probing.probe import Probe
+from pipeline.passes.probing.thresholds import covering_samples, has_threshold
 
 x = var("x")
 
@@ -23,19 +24,21 @@ def fold_constants(node: gs.Node, y: gs.Variable, graph: gs.Graph, probe: Probe,
     if node.op == "Transpose":
         order = node.attrs.get("perm")
         return ledger.derive(node.inputs, "transpose", lambda values: values.transpose(order), str(order))
-    return ledger.derive(node.inputs, node.op.lower(), lambda *_: sample.value(y), probe.maker[y.name].form)
+    return ledger.derive(node.inputs, node.op.lower(), lambda *_: sample.value(y), probe.producers[y.name].serialised)
 
 
-@rule(any_of(["Cast", "CastLike", "Reshape", "Expand", "Flatten", "Concat"], x))
-def drop_no_op(x: gs.Tensor, y: gs.Variable, probe: Probe) -> gs.Tensor:
-    require(all(sample.kind(x) == sample.kind(y) for sample in probe.samples), "it changes the shape or type")
+@rule(any_of(["Cast", "CastLike", "Reshape", "Expand", "Flatten", "Concat"], x).named("node"))
+def drop_no_op(x: gs.Tensor, node: gs.Node, y: gs.Variable, probe: Probe) -> gs.Tensor:
+    require(all(sample.type(x) == sample.type(y) for sample in probe.samples), "it changes the shape or type")
+    require(node.op in ("Cast", "CastLike") or not has_threshold(probe, node.inputs[1:]), "it may, at other sizes")
+    require(node.op != "Concat" or all(map(is_constant, node.inputs[1:])), "what it appends may grow")
     probe.bypass(y, x)
     return x
 
 
 @rule(op.Cast(op.Cast(x).named("inner")).named("outer"))
 def skip_exact_cast(x: gs.Tensor, inner: gs.Node, outer: gs.Node, probe: Probe) -> gs.Node:
-    before, between = (probe.samples[0].kind(tensor)[0] for tensor in (x, inner.outputs[0]))
+    before, between = (probe.samples[0].type(tensor).dtype for tensor in (x, inner.outputs[0]))
     require(before.kind == between.kind and np.can_cast(before, between), "the first cast may round")
     return gs.Node("Cast", attrs=dict(outer.attrs), inputs=[x])
 
@@ -95,21 +98,21 @@ def layer_norm(
 def shape_from_inputs(x: gs.Tensor, y: gs.Variable, graph: gs.Graph, probe: Probe) -> gs.Node:
     """A tensor that fusion made needless must not be computed just for its shape."""
     require(x.inputs and not readers(x) and not is_output(graph, x) and probe.is_activation(x), "it is needed")
-    samples = probe.with_longest(x)
-    known = {
+    samples = covering_samples(probe, [x, y])
+    input_axes = {
         tuple(sample.shape(tensor)[axis] for sample in samples): (tensor, axis)
         for tensor in graph.inputs
         for axis in range(len(samples[0].shape(tensor)))
     }
     sizes = list(zip(*(sample.value(y).tolist() for sample in samples), strict=True))
-    require(sizes and all(len(set(size)) == 1 or size in known for size in sizes), "it is not the inputs' sizes")
+    require(sizes and all(len(set(size)) == 1 or size in input_axes for size in sizes), "it is not the inputs' sizes")
     parts = []
     for index, size in enumerate(sizes):
         name = f"{y.name}@{index}"
         if len(set(size)) == 1:
             parts.append(gs.Constant(name, np.array(size[:1], np.int64)))
         else:
-            tensor, axis = known[size]
+            tensor, axis = input_axes[size]
             parts.append(feeding(gs.Node("Shape", attrs={"start": axis, "end": axis + 1}, inputs=[tensor]), name))
     return gs.Node("Concat", attrs={"axis": 0}, inputs=parts)
 

@@ -7,14 +7,17 @@ import onnx_graphsurgeon as gs
 
 from pipeline.passes.fusions.skip_layer_norm import norm_arguments
 from pipeline.passes.ir.graph import producer
-from pipeline.passes.ir.match import is_constant, op, var
+from pipeline.passes.ir.match import is_constant, is_scalar, op, var
 from pipeline.passes.ir.rewrite import Declined, require, rule
 from pipeline.passes.ir.weights import Ledger
-from pipeline.passes.probing.paths import MOVES
+from pipeline.passes.probing.masks import trial_masks
+from pipeline.passes.probing.nodes import MOVES
 from pipeline.passes.probing.probe import Probe
+from pipeline.passes.probing.thresholds import covering_samples
 from pipeline.plugins import ops
 
-Arguments = dict[str, Any]
+type Arguments = dict[str, Any]
+_MOST_TOKEN_TYPES = 16
 
 
 def _lookup(term: gs.Tensor) -> tuple[gs.Constant, gs.Tensor] | None:
@@ -28,7 +31,7 @@ def _lookup(term: gs.Tensor) -> tuple[gs.Constant, gs.Tensor] | None:
 
 def _uncast(index: gs.Tensor, probe: Probe) -> gs.Tensor:
     while (node := producer(index)) is not None and node.op == "Cast":
-        if probe.samples[0].kind(node.inputs[0])[0] not in (np.int32, np.int64):
+        if probe.samples[0].type(node.inputs[0]).dtype not in (np.int32, np.int64):
             break
         index = node.inputs[0]
     return index
@@ -47,51 +50,64 @@ def _fixed_index(table: gs.Constant, index: gs.Tensor, ids: gs.Tensor, probe: Pr
     if _picks_from_zeros(index):
         return {"token_type_embeddings": table}
     offset = int(probe.samples[0].value(index).flat[0])
-    for sample in probe.with_longest(index, table.shape[0] - offset):
-        found, wanted = sample.value(index), np.arange(sample.shape(ids)[1]) + offset
-        require(
-            offset >= 0 and found.shape[-1:] == wanted.shape and (found == wanted).all(),
-            "its positions do not count up",
-        )
+    require(0 <= offset < table.shape[0], "its positions do not count up")
+    for sample in covering_samples(probe, [index], table.shape[0] - offset):
+        actual, expected = sample.value(index), np.arange(sample.shape(ids)[1]) + offset
+        require(actual.shape[-1:] == expected.shape and (actual == expected).all(), "its positions do not count up")
     return {"position_embeddings": table, "position_offset": offset}
 
 
-def _counted_ids(table: gs.Constant, index: gs.Tensor, ids: gs.Tensor, words: int, probe: Probe) -> Arguments:
+def _padding_id(index: gs.Tensor, ids: gs.Tensor, probe: Probe) -> int:
+    """The one id that the index tells from the others. No probe could try them all."""
+    waiting, seen, compared_with = [index], set(), set()
+    for tensor in waiting:
+        node = producer(tensor)
+        if tensor.name in seen or not probe.sources(tensor):
+            continue
+        seen.add(tensor.name)
+        if node is None or tensor is ids:
+            raise Declined("its positions are not RoBERTa's")
+        if node.op == "Equal" and any(_uncast(each, probe) is ids for each in node.inputs):
+            require(any(map(is_scalar, node.inputs)), "its positions are not RoBERTa's")
+            compared_with |= {each.values.item() for each in node.inputs if is_scalar(each)}
+        else:
+            waiting += node.inputs
+    require(len(compared_with) == 1, "its positions are not RoBERTa's")
+    return int(compared_with.pop())
+
+
+def _counted_ids(table: gs.Constant, index: gs.Tensor, ids: gs.Tensor, probe: Probe) -> Arguments:
     """RoBERTa's positions: a count of the ids that are not padding, from the padding id."""
-    dtype, shape = probe.samples[0].kind(ids)
-    padding = int(probe.samples[0].value(index, {ids.name: np.full(shape, words - 1, dtype)}).flat[0]) - 1
+    padding = _padding_id(index, ids, probe)
     require(0 <= padding < table.shape[0] - 1, "its positions are not RoBERTa's")
-    for sample in probe.with_longest(index, table.shape[0] - padding - 1):
-        shape = sample.shape(ids)
-        low_ids = np.resize(np.arange(words, dtype=dtype), shape)
-        for real in probe.masks(shape, np.dtype(bool)):
-            given = np.where(real, low_ids if not real.all() else words - 1, padding).astype(dtype)
-            steps = given != padding
-            wanted = steps.cumsum(1) * steps + padding
-            require(np.array_equal(sample.value(index, {ids.name: given}), wanted), "its positions are not RoBERTa's")
+    for sample in covering_samples(probe, [index], table.shape[0] - padding - 1):
+        dtype, shape = sample.type(ids)
+        for real in trial_masks(probe, shape, np.dtype(bool)):
+            actual = sample.value(index, {ids.name: (padding + real).astype(dtype)})
+            require(np.array_equal(actual, real.cumsum(1) * real + padding), "its positions are not RoBERTa's")
     return {"position_embeddings": table, "positions": "ids", "position_offset": padding}
 
 
 def _folded(term: gs.Tensor, ids: gs.Tensor, probe: Probe, ledger: Ledger) -> Arguments:
     """A lookup that the exporter turned into a constant, or into a slice of the table."""
-    node = producer(term)
-    while node is not None and node.op in ("Slice", "Unsqueeze", "Expand") and not is_constant(node.inputs[0]):
-        node = producer(node.inputs[0])
-    source = term if node is None else node.inputs[0]
-    require(is_constant(source) and source.values.dtype == np.float32, "one of its embeddings is not a lookup")
+    source = term
+    while (node := producer(source)) is not None and node.op in ("Slice", "Unsqueeze", "Expand"):
+        source = node.inputs[0]
+    is_table = is_constant(source) and source.values.dtype == np.float32 and source.values.ndim and source.values.size
+    require(is_table, "one of its embeddings is not a lookup")
     rows = source.values.reshape(-1, source.shape[-1])[: source.shape[-2] if source.values.ndim > 1 else 1]
-    is_type = bool((rows == rows[0]).all())
-    for sample in probe.samples if is_type else probe.with_longest(term, len(rows)):
-        found, wanted = sample.value(term), rows[: 1 if is_type else sample.shape(ids)[1]]
-        fits = is_type or found.shape[-2:] == wanted.shape
-        require(fits and (found == wanted).all(), "one of its embeddings is not a lookup")
+    is_type = bool((source.values == rows[0]).all())
+    for sample in probe.samples if is_type else covering_samples(probe, [term], len(rows)):
+        actual, expected = sample.value(term), rows[: 1 if is_type else sample.shape(ids)[1]]
+        fits = is_type or actual.shape[-2:] == expected.shape
+        require(fits and (actual == expected).all(), "one of its embeddings is not a lookup")
     table = ledger.derive([source], "rows in use", lambda _: rows[:1] if is_type else rows)
     return {"token_type_embeddings" if is_type else "position_embeddings": table}
 
 
 def _classify(terms: list[gs.Tensor], probe: Probe, ledger: Ledger) -> list[Arguments]:
     """The operands and attributes that each term of the sum gives."""
-    lookups = [(found[0], _uncast(found[1], probe)) for term in terms if (found := _lookup(term))]
+    lookups = [(table, _uncast(index, probe)) for table, index in filter(None, map(_lookup, terms))]
     direct = [(table, index) for table, index in lookups if probe.sources(index)]
     # The sum does not care which is which, but the names should be right: words have the largest table.
     direct.sort(key=lambda pair: (producer(pair[1]) is not None, "position" in pair[1].name, -pair[0].shape[0]))
@@ -107,8 +123,10 @@ def _classify(terms: list[gs.Tensor], probe: Probe, ledger: Ledger) -> list[Argu
             parts.append({"token_type_embeddings": table, **ids_if_any})
             continue
         try:
-            parts.append(_counted_ids(table, index, ids, words.shape[0], probe))
+            parts.append(_counted_ids(table, index, ids, probe))
         except Declined:  # the positions are an input, or the nodes that work them out stay
+            # Token types taken for positions would end the model at two tokens.
+            require(table.shape[0] > _MOST_TOKEN_TYPES, "it has no table of positions")
             parts.append({"position_embeddings": table, "position_ids": index})
     return parts
 
@@ -121,18 +139,20 @@ def embedding(
     if not any(map(_lookup, terms)):
         return None
     parts = _classify(terms, probe, ledger)
-    given = {name: value for part in parts for name, value in part.items()}
-    distinct = len(given) == sum(map(len, parts))
-    require(distinct and "position_embeddings" in given, "its embeddings are not words, positions and token types")
+    arguments = {name: value for part in parts for name, value in part.items()}
+    distinct = len(arguments) == sum(map(len, parts))
+    require(distinct and "position_embeddings" in arguments, "its embeddings are not words, positions and token types")
     for sample in probe.samples:
         *tokens, width = sample.shape(norm.inputs[0])
-        require(len(tokens) == 2 and list(sample.shape(given["input_ids"])) == tokens, "its ids are not 2-D")
-        for role, tensor in given.items():
+        require(len(tokens) == 2 and list(sample.shape(arguments["input_ids"])) == tokens, "its ids are not 2-D")
+        for role, tensor in arguments.items():
             if role.endswith("_ids"):
-                require(list(sample.shape(tensor)) in (tokens, [1, tokens[1]]), f"its {role} are not one a token")
+                require(
+                    list(sample.shape(tensor)) in (tokens, [1, tokens[1]]), f"its {role} are not one for each token"
+                )
             if role.endswith("_embeddings"):
                 require(tensor.shape[1] == width, f"its {role} are broadcast")
-    return ops.EmbLayerNorm(**given, **norm_arguments(norm, graph, probe, ledger))
+    return ops.EmbLayerNorm(**arguments, **norm_arguments(norm, graph, probe, ledger))
 
 
 RULES = [embedding]

@@ -11,11 +11,13 @@ from pipeline.passes.ir.rewrite import Declined, require, rule
 from pipeline.passes.ir.weights import Ledger
 from pipeline.passes.probing.paths import longest_path_to
 from pipeline.passes.probing.probe import Probe
+from pipeline.passes.probing.thresholds import has_threshold
 from pipeline.plugins import ops
 
 x = var("x")
 
-_POINTS = np.concatenate([np.linspace(-12, 12, 961), [-6e4, -300, -40, 40, 300, 6e4]]).astype(np.float32)
+_FAR = np.geomspace(12, 1e12, 200)  # a cube of the last still fits FP32
+_POINTS = np.concatenate([np.linspace(-12, 12, 961), -_FAR, _FAR]).astype(np.float32)
 _WIDE = _POINTS.astype(np.float64)
 _CURVES = {
     "relu": np.maximum(_WIDE, 0),
@@ -25,7 +27,8 @@ _CURVES = {
 }
 # The two GELUs differ by 4.7e-4. Constants that were rounded to FP16 move a curve by up to 6e-5.
 _CURVE_TOLERANCE = 1e-4
-_SMOOTH = ("Add", "Sub", "Mul", "Div", "Pow", "Erf", "Tanh", "Sigmoid", "Gelu", "Relu", "Max", "Neg")
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Neg")
+_BENDS = ("Erf", "Tanh", "Sigmoid", "Gelu", "Relu", "Max")
 
 
 def _kernel(weights: gs.Constant, transposed: bool, ledger: Ledger) -> gs.Constant:
@@ -54,31 +57,38 @@ def gemm(x: gs.Tensor, weights: gs.Constant, node: gs.Node, y: gs.Variable, prob
 def unflatten(x: gs.Tensor, fc: gs.Node, y: gs.Variable, graph: gs.Graph, probe: Probe) -> gs.Node:
     n, k = fc.inputs[1].shape
     around = all(s.shape(x)[-1:] == (k,) and s.shape(y) == (*s.shape(x)[:-1], n) for s in probe.samples)
+    around = around and not has_threshold(probe, [y, fc.inputs[0]])
     require(around and has_one_reader(graph, fc.outputs[0]), "the reshapes do not undo each other")
     return ops.FC(**{**ops.arguments(fc), "x": x})
 
 
 @rule(op.FC().named("fc") + const("bias"))
 def add_bias(fc: gs.Node, bias: gs.Constant, graph: gs.Graph, probe: Probe, ledger: Ledger) -> gs.Node:
-    given = ops.arguments(fc)
-    require(given["activation"] == "none" and not ledger.origin(given["bias"]).sources, "it has a bias already")
+    arguments = ops.arguments(fc)
+    require(arguments["activation"] == "none" and not ledger.origin(arguments["bias"]).sources, "it has a bias already")
     require(has_one_reader(graph, fc.outputs[0]), "the product has another reader")
-    return ops.FC(**{**given, "bias": ledger.vector(bias, probe.samples[0].shape(fc.outputs[0]), "bias")})
+    return ops.FC(**{**arguments, "bias": ledger.vector(bias, probe.samples[0].shape(fc.outputs[0]), "bias")})
 
 
 @rule(any_of(["Mul", "Div", "Add", "Relu", "Gelu", "Tanh", "Max"]))
 def activation(y: gs.Variable, graph: gs.Graph, probe: Probe) -> gs.Node:
-    """Any spelling of a known curve, told by its values."""
-    path = longest_path_to(probe, y, _SMOOTH, branching=True)
+    """Any spelling of one of FC's curves, told by its values.
+
+    Polynomials around a single bend cannot hide a clip or a spike between the points that are tried.
+    """
+    path = longest_path_to(probe, y, (*_ARITHMETIC, *_BENDS), branching=True)
     fc = made_by(path.start, ops.FC)
-    if fc is None or fc.attrs["activation"] != "none" or not path.nodes or not all(map(is_scalar, path.plumbing)):
+    if fc is None or fc.attrs["activation"] != "none" or not path.nodes or not all(map(is_scalar, path.side_inputs)):
         raise Declined("it is not a function of one FC's output")
+    divisors = [node.inputs[1] for node in path.nodes if node.op in ("Div", "Pow")]
+    bends = sum(node.op in _BENDS for node in path.nodes)
+    require(bends == 1 and all(map(is_scalar, divisors)), "it is not an activation that FC has")
     sample = probe.samples[0]
     require(sample.shape(y) == sample.shape(path.start), "it changes the shape")
     require(is_read_only_by(graph, path.start, path.nodes), "the FC's output has another reader")
-    found = path.apply(sample, _POINTS).ravel()
+    values = path.apply(sample, _POINTS).ravel()
     for name, curve in _CURVES.items():
-        if (np.abs(found - curve) <= _CURVE_TOLERANCE + 1e-6 * np.abs(curve)).all():
+        if (np.abs(values - curve) <= _CURVE_TOLERANCE + 1e-6 * np.abs(curve)).all():
             return ops.FC(**{**ops.arguments(fc), "activation": name})
     raise Declined("it is not an activation that FC has")
 

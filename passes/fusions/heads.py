@@ -1,5 +1,6 @@
 """What follows the encoder: pooling, scaling to unit length, and the span logits of question answering."""
 
+import contextlib
 import functools
 
 import numpy as np
@@ -11,13 +12,17 @@ from pipeline.passes.ir.graph import made_by
 from pipeline.passes.ir.match import any_of, number, op, scalar, var
 from pipeline.passes.ir.model import Model
 from pipeline.passes.ir.rewrite import Declined, require, rule
-from pipeline.passes.probing.paths import MOVES, Path, close, longest_path_to, mask_of, paths_to, trials
-from pipeline.passes.probing.probe import Probe
+from pipeline.passes.probing.masks import Trial, is_padding, mask_of, trials
+from pipeline.passes.probing.nodes import MOVES
+from pipeline.passes.probing.paths import Path, close, longest_path_to, paths_to
+from pipeline.passes.probing.probe import Probe, Sample
+from pipeline.passes.probing.thresholds import covering_samples
 from pipeline.plugins import ops
 from pipeline.plugins.ops.bodies import POOLINGS
 
 _REDUCTIONS = ("ReduceSum", "ReduceMean", "ReduceMax", "GatherElements", "GatherND", "MatMul")
 _POOLING = MOVES | {*_REDUCTIONS, "Mul", "Div", "Where", "Add"}
+_LARGEST_ACTIVATION = 4096.0  # max pooling must fill padding with less than this can reach, as the usual -1e4 does
 
 
 @functools.cache
@@ -30,29 +35,40 @@ def _pooler(mode: str) -> cpu.InferenceSession:
 
 
 def _pools_as(probe: Probe, path: Path, mask: gs.Tensor | None, mode: str) -> bool:
-    for sample in probe.with_longest(path.end):
-        data = probe.noise(sample.shape(path.start))
-        if mask is not None and sample.shape(mask) != data.shape[:2]:
+    def agrees(sample: Sample, trial: Trial, reach: float) -> bool:
+        data = probe.noise(sample.shape(path.start), reach)
+        real = np.ones(data.shape[:2], bool) if trial.real is None else trial.real
+        if real.shape != data.shape[:2]:
             return False
-        for real, given in trials(probe, sample, mask):
-            feeds = {"x": data, "mask": np.ones(data.shape[:2], bool) if real is None else real}
-            if not close(path.apply(sample, data, given), _pooler(mode).run(None, feeds)[0]):
-                return False
-    return True
+        actual, (expected,) = (
+            path.apply(sample, data, trial.overrides),
+            _pooler(mode).run(None, {"x": data, "mask": real}),
+        )
+        # Where the export divides by an empty row's count, it has no answer to keep.
+        return close(actual, expected, reach / 2) or (not real.any() and bool(np.isnan(actual).all()))
+
+    samples = covering_samples(probe, path.tensors)
+    checks = [(sample, trial, 2.0) for sample in samples for trial in trials(sample, mask)]
+    checks += [(samples[0], trial, _LARGEST_ACTIVATION) for trial in trials(samples[0], mask)]
+    if mask is not None and not is_padding(probe, mask):  # such a mask may well pick no token of a real text
+        dtype, shape = samples[0].type(mask)
+        checks.append((samples[0], Trial(np.zeros(shape, bool), {mask.name: np.zeros(shape, dtype)}), 2.0))
+    return all(agrees(*check) for check in checks)
 
 
 @rule(any_of(sorted(_POOLING - {"Add", "Where", "Split"})))
 def pooling(y: gs.Variable, probe: Probe) -> gs.Node:
-    """Any spelling of a known pooling, told by its values."""
+    """Any spelling of one of Pool's modes, told by its values."""
     sample = probe.samples[0]
     require(probe.is_activation(y) and len(sample.shape(y)) == 2, "it is not one vector for each sequence")
     for path in reversed(list(paths_to(probe, y, _POOLING))):
-        dtype, shape = sample.kind(path.start)
+        dtype, shape = sample.type(path.start)
         if dtype == np.float32 and len(shape) == 3 and (shape[0], shape[2]) == sample.shape(y):
-            mask = mask_of(probe, path)
-            for mode in POOLINGS:
-                if _pools_as(probe, path, mask, mode):
-                    return ops.Pool(x=path.start, mask=None if mode == "first" else mask, mode=mode)
+            with contextlib.suppress(Declined):  # a shorter path may do without what this one cannot prove
+                mask = mask_of(probe, path)
+                for mode in POOLINGS:
+                    if _pools_as(probe, path, mask, mode):
+                        return ops.Pool(x=path.start, mask=None if mode == "first" else mask, mode=mode)
     raise Declined("it is not a pooling that Pool has")
 
 
@@ -69,7 +85,7 @@ def normalize(
 ) -> gs.Node:
     require(clip is None or not any(tensor.name for tensor in clip.inputs[2:]), "the length has an upper bound")
     for sample in probe.samples:
-        dtype, shape = sample.kind(x)
+        dtype, shape = sample.type(x)
         along_last = sample.shape(length.outputs[0]) == (*shape[:-1], 1) and sample.shape(y) == shape
         require(along_last and dtype == np.float32, "it is not along the last axis")
     return ops.Normalize(x=x, epsilon=0.0 if floor is None else float(floor.values.item()))
@@ -78,11 +94,11 @@ def normalize(
 @rule(any_of(["Squeeze", "Gather", "Reshape"]))
 def span_logits(y: gs.Variable, probe: Probe) -> gs.Node:
     path = longest_path_to(probe, y, MOVES)
-    require(made_by(path.start, ops.FC) and not probe.sources(*path.plumbing), "it does not follow an FC")
+    require(made_by(path.start, ops.FC) and not probe.sources(*path.side_inputs), "it does not follow an FC")
     require(probe.samples[0].shape(path.start)[2:] == (2,), "the FC does not give two logits a token")
-    fed = {sample: probe.noise(sample.shape(path.start)) for sample in probe.with_longest(y)}
+    noise = {sample: probe.noise(sample.shape(path.start)) for sample in covering_samples(probe, path.tensors)}
     for column in (0, 1):
-        if all(np.array_equal(path.apply(sample, data), data[..., column]) for sample, data in fed.items()):
+        if all(np.array_equal(path.apply(sample, data), data[..., column]) for sample, data in noise.items()):
             return ops.SpanLogits(x=path.start, column=column)
     raise Declined("it is not one of the two logits")
 

@@ -32,7 +32,7 @@ def skip_layer_norm(
 ) -> gs.Node:
     require(all(s.shape(x) == s.shape(skip) for s in probe.samples), "one side of its residual sum is broadcast")
     require(not is_constant(x) and not is_constant(skip), "one side of its residual sum is a constant")
-    skip, x = sorted((x, skip), key=probe.position)
+    skip, x = sorted((x, skip), key=probe.order)
     return ops.SkipLayerNorm(x=x, skip=skip, **norm_arguments(norm, graph, probe, ledger))
 
 

@@ -85,7 +85,7 @@ def longest_sequence(graph: gs.Graph) -> int | None:
     """The length that the position table allows, if the embeddings are fused."""
     lengths = []
     for node in graph.nodes:
-        if ops.is_plugin(node) and "position_embeddings" in ops.operands(node):
+        if node.outputs and ops.is_plugin(node) and "position_embeddings" in ops.operands(node):
             skipped = node.attrs["position_offset"] + (node.attrs["positions"] == "ids")
             lengths.append(ops.operands(node)["position_embeddings"].shape[0] - skipped)
     return min(lengths, default=None)

@@ -16,9 +16,8 @@ from pipeline.passes.ir import budget
 from pipeline.passes.ir.model import Model, weight_count
 from pipeline.passes.ir.prepare import lift_constants
 from pipeline.passes.limits import trial
-from pipeline.passes.probing.paths import MOVES
+from pipeline.passes.probing.nodes import MOVES, FrozenNode, TensorType
 from pipeline.passes.probing.probe import Probe, Sample
-from pipeline.passes.probing.steps import Kind, Step
 from pipeline.plugins.errors import BertfuseError
 
 MAX_BYTES = 2**31  # of tensors at one time
@@ -38,20 +37,20 @@ _ORDINARY = MOVES | {
 _REMEDY = "which is the limit. If its shapes are fixed, export it with dynamic axes"
 
 
-def _bytes(kind: Kind | None) -> int:
-    return kind[0].itemsize * abs(math.prod(kind[1])) if kind else 0
+def _bytes(tensor: TensorType | None) -> int:
+    return tensor.dtype.itemsize * abs(math.prod(tensor.shape)) if tensor else 0
 
 
-def _inner_cost(step: Step, sample: Sample) -> tuple[int, int]:
+def _inner_cost(node: FrozenNode, sample: Sample) -> tuple[int, int]:
     """A product's multiply-adds, and the bytes that it needs inside."""
-    kinds = [kind for name in (*step.inputs[:2], *step.outputs[:1]) if (kind := sample.kinds.get(name))]
-    if step.op not in ("MatMul", "Gemm", "Attention") or len(kinds) < 3:
+    shapes = [each.shape for name in (*node.inputs[:2], *node.outputs[:1]) if (each := sample.types.get(name))]
+    if node.op not in ("MatMul", "Gemm", "Attention") or len(shapes) < 3:
         return 0, 0
-    a, b, y = (shape for _, shape in kinds)
-    if step.op == "Attention":
+    a, b, y = shapes
+    if node.op == "Attention":
         keys = math.prod(b[-2:-1])
-        return 2 * math.prod(a) * keys, 4 * math.prod(a[:-1]) * keys * step.attribute("q_num_heads", 1)
-    return math.prod(y) * math.prod(a[:1] if step.attribute("transA", 0) else a[-1:]), 0
+        return 2 * math.prod(a) * keys, 4 * math.prod(a[:-1]) * keys * node.attribute("q_num_heads", 1)
+    return math.prod(y) * math.prod(a[:1] if node.attribute("transA", 0) else a[-1:]), 0
 
 
 def _plain_work(probe: Probe, sample: Sample) -> int:
@@ -61,28 +60,28 @@ def _plain_work(probe: Probe, sample: Sample) -> int:
 
 
 def _check_shapes(probe: Probe, sample: Sample) -> None:
-    """Counts what is known. Weights are free, and so is one more copy of each in FP32."""
+    """Counts the tensors that have a shape. Weights are free, and so is one more copy of each in FP32."""
     most_bytes = MAX_BYTES + 4 * sum(values.size for values in probe.constants.values())
-    last_read = {name: step for step in probe.steps for name in (*step.outputs, *step.inputs)}
+    last_read = {name: node for node in probe.nodes for name in (*node.outputs, *node.inputs)}
     kept = {*probe.constants, *(tensor.name for tensor in probe.graph.outputs)}
-    live, work = sum(_bytes(sample.kind(tensor)) for tensor in probe.graph.inputs), 0
-    for step in probe.steps:
-        written, (products, scratch) = sum(_bytes(sample.kinds.get(n)) for n in step.outputs), _inner_cost(step, sample)
+    live, work = sum(_bytes(sample.type(tensor)) for tensor in probe.graph.inputs), 0
+    for node in probe.nodes:
+        written, (products, scratch) = sum(_bytes(sample.types.get(n)) for n in node.outputs), _inner_cost(node, sample)
         if live + written + scratch > most_bytes:
             raise BertfuseError(
-                f"at the {step.op} node that makes '{step.outputs[0]}', the graph needs more than "
+                f"at the {node.op} node that makes '{node.outputs[0]}', the graph needs more than "
                 f"{most_bytes / 2**30:.1f} GiB for its tensors, {_REMEDY}"
             )
-        done = {name for name in (*step.inputs, *step.outputs) if last_read[name] is step} - kept
-        live += written - sum(_bytes(sample.kinds.get(name)) for name in done)
-        work += products + _WORK_A_BYTE * (written + sum(_bytes(sample.kinds.get(name)) for name in step.inputs))
+        done = {name for name in (*node.inputs, *node.outputs) if last_read[name] is node} - kept
+        live += written - sum(_bytes(sample.types.get(name)) for name in done)
+        work += products + _WORK_A_BYTE * (written + sum(_bytes(sample.types.get(name)) for name in node.inputs))
     if work > (most_work := MAX_WORK + 2 * _plain_work(probe, sample)):
         raise BertfuseError(f"one run of the graph takes more than {most_work:.1e} operations, {_REMEDY}")
 
 
-def _is_known(probe: Probe, sample: Sample) -> bool:
-    kinds = [sample.kinds.get(name) for step in probe.steps for name in step.outputs if name]
-    return all(kind and not kind[0].hasobject for kind in kinds) and all(s.op in _ORDINARY for s in probe.steps)
+def _shapes_tell_cost(probe: Probe, sample: Sample) -> bool:
+    types = [sample.types.get(name) for node in probe.nodes for name in node.outputs if name]
+    return all(each and not each.dtype.hasobject for each in types) and all(n.op in _ORDINARY for n in probe.nodes)
 
 
 def _try(probe: Probe) -> None:
@@ -108,7 +107,7 @@ def check_probed(probe: Probe) -> None:
         _check_shapes(probe, sample)
     for length in trial.LENGTHS:  # past the model's longest, some shapes are unknown
         _check_shapes(probe, sample := probe.at(1, length))
-        if _is_known(probe, sample):
+        if _shapes_tell_cost(probe, sample):
             return
     _try(probe)
 

@@ -13,7 +13,7 @@ from pipeline.passes.ir.match import any_of, const, is_constant, op, var
 from pipeline.passes.ir.prepare import drop_identities
 from pipeline.passes.ir.rewrite import Declined, require, rewrite, rule
 from pipeline.passes.ir.weights import Ledger
-from pipeline.passes.probing.paths import MOVES
+from pipeline.passes.probing.nodes import MOVES
 from pipeline.passes.probing.probe import Probe
 from pipeline.plugins.dtypes import FLOAT32, dtype_of
 

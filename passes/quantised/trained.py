@@ -59,14 +59,14 @@ def widest(ranges: Iterable[Range | None]) -> Range | None:
 def _products_in(fc: gs.Node, probe: Probe) -> Iterator[str]:
     """The outputs of the export's linear layers that this FC stands for."""
     (y,) = fc.outputs
-    waiting = [y.name if y.name in probe.maker else y.outputs[0].outputs[0].name]  # Q, K and V's output is new
+    waiting = [y.name if y.name in probe.producers else y.outputs[0].outputs[0].name]  # Q, K and V's output is new
     seen = set(waiting)
     while waiting:
-        step = probe.maker.get(name := waiting.pop())
-        if step is None or step.op in READS_ONLY_SHAPE:
+        node = probe.producers.get(name := waiting.pop())
+        if node is None or node.op in READS_ONLY_SHAPE:
             continue
-        data = {read for read in step.inputs if probe.is_activation(gs.Variable(read))}
-        if step.op in PRODUCTS and step.inputs[1] not in data:
+        data = {read for read in node.inputs if probe.is_activation(gs.Variable(read))}
+        if node.op in PRODUCTS and node.inputs[1] not in data:
             yield name
         else:
             waiting += data - seen

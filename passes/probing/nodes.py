@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -14,43 +14,58 @@ from pipeline.passes.io import cpu
 from pipeline.passes.ir.rewrite import Declined, require
 from pipeline.plugins.dtypes import type_code
 
-Kind = tuple[np.dtype, tuple[int, ...]]  # a tensor's type and shape
+# Ops that only rearrange their first input, or pick from it.
+MOVES = frozenset({"Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split", "Gather", "Identity"})
+# Ops whose every output value is a value of their first input.
+COPIES = MOVES | {"Expand", "Tile", "GatherElements", "GatherND"}
+
+
+class TensorType(NamedTuple):
+    dtype: np.dtype
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Step:
+class FrozenNode:
+    """A node as it was when a probe was made. It knows its tensors by name."""
+
     op: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    form: bytes  # the node with its tensors numbered: equal for all nodes that do the same
+    serialised: bytes  # with its tensors numbered, so equal for all nodes that do the same
     opset: int
     has_subgraphs: bool
 
     @staticmethod
-    def of(node: gs.Node, opset: int) -> "Step":
+    def of(node: gs.Node, opset: int) -> "FrozenNode":
         inputs, outputs = tuple(t.name for t in node.inputs), tuple(t.name for t in node.outputs)
         proto = onnx.NodeProto(op_type=node.op, domain=node.domain or "")
         proto.input.extend(name and f"x{i}" for i, name in enumerate(inputs))
         proto.output.extend(name and f"y{i}" for i, name in enumerate(outputs))
         proto.attribute.extend(OnnxExporter.export_attributes(node.attrs))
-        return Step(node.op, inputs, outputs, proto.SerializeToString(), opset, any(True for _ in node.subgraphs()))
+        has_subgraphs = any(True for _ in node.subgraphs())
+        return FrozenNode(node.op, inputs, outputs, proto.SerializeToString(), opset, has_subgraphs)
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        """One that is an integer."""
-        return next((each.i for each in onnx.NodeProto.FromString(self.form).attribute if each.name == name), default)
+        attributes = onnx.NodeProto.FromString(self.serialised).attribute
+        return next((onnx.helper.get_attribute_value(each) for each in attributes if each.name == name), default)
 
-    def infer(self, kinds: Sequence[Kind | None], values: Sequence[np.ndarray | None]) -> list[Kind | None]:
-        """An output is None if its shape does not follow from the inputs' shapes and the known values."""
-        node = onnx.NodeProto.FromString(self.form)
-        types = {f"x{i}": onnx.helper.make_tensor_type_proto(type_code(k[0]), k[1]) for i, k in enumerate(kinds) if k}
+    def infer(self, types: Sequence[TensorType | None], values: Sequence[np.ndarray | None]) -> list[TensorType | None]:
+        """An output is None if its shape does not follow from the inputs' shapes and the values that are there."""
+        node = onnx.NodeProto.FromString(self.serialised)
+        protos = {
+            f"x{i}": onnx.helper.make_tensor_type_proto(type_code(each.dtype), each.shape)
+            for i, each in enumerate(types)
+            if each
+        }
         data = {f"x{i}": onnx.numpy_helper.from_array(v) for i, v in enumerate(values) if v is not None}
         try:
             schema = onnx.defs.get_schema(self.op, self.opset, node.domain)
             imports = [onnx.helper.make_opsetid("", self.opset)]
-            found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=imports)
+            inferred = onnx.shape_inference.infer_node_outputs(schema, node, protos, data, opset_imports=imports)
         except (onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-            found = {}
-        return [_kind_of(found[name].tensor_type) if name in found else None for name in node.output]
+            inferred = {}
+        return [_type_of(inferred[name].tensor_type) if name in inferred else None for name in node.output]
 
     def measure(self, shape: tuple[int, ...]) -> np.ndarray:
         """What a Shape or Size node gives."""
@@ -59,25 +74,27 @@ class Step:
 
     def run(self, values: Sequence[np.ndarray | None]) -> list[np.ndarray]:
         require(not self.has_subgraphs, f"it depends on a {self.op} node")  # which may never end
-        feeds = {f"x{i}": value for i, value in enumerate(values) if value is not None}
+        inputs = {f"x{i}": value for i, value in enumerate(values) if value is not None}
+        dtypes = tuple((name, value.dtype) for name, value in inputs.items())
         try:
-            return _session(self.form, self.opset, tuple((n, v.dtype) for n, v in feeds.items())).run(None, feeds)
+            return _session(self.serialised, self.opset, dtypes).run(None, inputs)
         except Exception as error:  # onnxruntime's errors share no narrower base
             raise Declined(f"a {self.op} node before it could not be evaluated: {error}") from error
 
 
-def _kind_of(tensor: onnx.TypeProto.Tensor) -> Kind | None:
+def _type_of(tensor: onnx.TypeProto.Tensor) -> TensorType | None:
     if not tensor.elem_type or not tensor.HasField("shape"):
         return None
     if not all(dim.HasField("dim_value") for dim in tensor.shape.dim):
         return None
-    return onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type), tuple(dim.dim_value for dim in tensor.shape.dim)
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+    return TensorType(dtype, tuple(dim.dim_value for dim in tensor.shape.dim))
 
 
 @functools.lru_cache(256)
-def _session(form: bytes, opset: int, inputs: tuple[tuple[str, np.dtype], ...]) -> cpu.InferenceSession:
-    node = onnx.NodeProto.FromString(form)
+def _session(serialised: bytes, opset: int, inputs: tuple[tuple[str, np.dtype], ...]) -> cpu.InferenceSession:
+    node = onnx.NodeProto.FromString(serialised)
     typed = [onnx.helper.make_tensor_value_info(name, type_code(dtype), None) for name, dtype in inputs]
-    graph = onnx.helper.make_graph([node], "step", typed, [onnx.ValueInfoProto(name=n) for n in node.output if n])
+    graph = onnx.helper.make_graph([node], "node", typed, [onnx.ValueInfoProto(name=n) for n in node.output if n])
     model = onnx.helper.make_model_gen_version(graph, opset_imports=[onnx.helper.make_opsetid("", opset)])
     return cpu.open_session(model.SerializeToString(), threads=1)
