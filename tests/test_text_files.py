@@ -182,7 +182,7 @@ def test_calibration_does_not_take_ids_for_texts_and_says_how_it_read_a_bare_fil
         (("It broke",), "complaint"),
         (("How?",), "question"),
     ]
-    assert "by their order (text, label)" in capsys.readouterr().err
+    assert "read in order as text, label: 2" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("name", "content"), [("a.txt.gz", b"a\n" * 900), ("a.json.gz", b" " * 1800)], ids=short)

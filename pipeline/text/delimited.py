@@ -86,7 +86,7 @@ def _without_header(path: Path, lines: Sequence[str], columns: Columns, notes: C
     if columns.has_flags or len(first) not in _WITHOUT_HEADER or starts_with_ids:
         raise columns.no_text(f"{path}, whose first line must be its header,", first)
     names = _WITHOUT_HEADER[len(first)]
-    notes[f"Columns taken by their order ({', '.join(names)}), since there is no header"] = len(names)
+    notes[f"Columns without a header, read in order as {', '.join(names)}"] = len(names)
     loose = delimiter == "\t" if len(first) > 1 else format_of(path) == ".tsv"
     delimiter = delimiter if len(first) > 1 else _ONE_COLUMN
     return _Layout(names, delimiter, 0, all(_is_padded(line, delimiter) for line in lines if line.strip()), loose)

@@ -105,7 +105,7 @@ def _parquet(file: BinaryIO, chunks: Iterable[Records]) -> None:
     from pyarrow import parquet
 
     with ExitStack() as stack:
-        writer, earlier = None, {}
+        writer, earlier = None, dict[str, Any]()
         for chunk in chunks:
             table = pa.table(
                 {
