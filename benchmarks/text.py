@@ -24,7 +24,8 @@ from sentence_transformers import SentenceTransformer
 import pipeline
 from pipeline.artifact.loading import Artifact
 from pipeline.text.batches import batches_of, encode
-from pipeline.text.runner import longest_text, runner_of
+from pipeline.text.processor import longest_text
+from pipeline.text.runner import runner_of
 
 _CHUNK = 4096
 

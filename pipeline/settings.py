@@ -13,8 +13,6 @@ from pipeline.plugins.errors import BertfuseError
 PRESETS = Path(__file__).parent / "configs"
 DEFAULT_MODEL = "google-bert/bert-base-uncased"
 DEFAULT_BATCH, DEFAULT_SEQUENCE = 32, 512
-LABELS = "bertfuse.labels"  # the metadata key of a classifier's label names, as a JSON list
-MULTI_LABEL = "bertfuse.multi_label"  # present if each label is scored on its own
 ARTIFACTS = Path("artifacts")
 EXPORTED, FUSED, ENGINE = ARTIFACTS / "model.onnx", ARTIFACTS / "fused.onnx", ARTIFACTS / "engine"
 
@@ -37,6 +35,9 @@ TASKS = (
     "auto",
     "hidden-states",
     "sentence-embedding",
+    "sparse-embedding",
+    "multi-vector-embedding",
+    "cross-encoder",
     "sequence-classification",
     "token-classification",
     "question-answering",

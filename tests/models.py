@@ -2,6 +2,8 @@
 
 import string
 
+_LETTERS = string.ascii_lowercase + string.digits
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *_LETTERS, *("##" + c for c in _LETTERS), *string.punctuation]
 SIZES = {
     "vocab_size": 200,
     "hidden_size": 64,
@@ -28,8 +30,6 @@ def save(folder, model_type="bert", head="", **sizes):
     import transformers
 
     make(model_type, head, **sizes).save_pretrained(folder)
-    letters = string.ascii_lowercase + string.digits
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *("##" + c for c in letters), *string.punctuation]
-    (folder / "vocab.txt").write_text("\n".join(words))
+    (folder / "vocab.txt").write_text("\n".join(WORDS))
     transformers.BertTokenizer.from_pretrained(folder).save_pretrained(folder)
     return folder

@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import numpy as np
-import onnx_graphsurgeon as gs
 import pyarrow
 import pytest
 import transformers
@@ -15,11 +14,8 @@ from sentence_transformers import SentenceTransformer
 import pipeline
 from pipeline import BertfuseError, TextModel
 from pipeline.commands.run import run
-from pipeline.passes.ir.model import Model
-from pipeline.settings import LABELS
 from pipeline.text import model as text_model
 from pipeline.text.columns import Columns
-from pipeline.text.tasks import labels_of
 from tests import models
 from tests.test_evaluate import fused_file
 
@@ -185,13 +181,6 @@ def test_answer_span_and_a_question_that_is_too_long(tmp_path):
             next(answers)
         with pytest.raises(BertfuseError, match="takes a pair of texts"):
             model.run(["alone"])
-
-
-@pytest.mark.parametrize("labels", ["[", '{"0": "a"}', "[0, 1]", '["one"]', '["a", "b", "c"]'])
-def test_damaged_labels_are_refused(labels):
-    model = Model(gs.Graph(outputs=[gs.Variable("logits", np.float32, [None, 2])]), {LABELS: labels})
-    with pytest.raises(BertfuseError, match="labels are damaged"):
-        labels_of(model)
 
 
 def test_hidden_states_are_refused(bert_onnx):

@@ -1,13 +1,17 @@
 """What a command runs or judges: an engine folder or an ONNX file, with what it says about itself."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pipeline.artifact import tokenizer
+from pipeline.artifact import beside, record, tokenizer
 from pipeline.artifact.manifest import LOWERED, RTX, TOKENIZER, Manifest
+from pipeline.artifact.record import Record, Refusal
 from pipeline.artifact.signature import Signature
 from pipeline.artifact.source import export_of
+from pipeline.passes.fusion import fuse_model
 from pipeline.passes.io.reading import read_model
 from pipeline.passes.ir.model import Model
 from pipeline.passes.limits.run_cost import read_runnable
@@ -32,13 +36,32 @@ class Artifact:
             manifest = Manifest.load_verified(path)
             reference = path / manifest.reference if manifest.reference else None
             return Artifact(path, read_model(path / LOWERED), manifest, manifest.signature, reference)
-        model = read_runnable(path)
+        beside.adopt(model := read_runnable(path), path)
         return Artifact(path, model, None, Signature.of(model.graph), export_of(model, path))
 
     def tokenizer_files(self) -> dict[str, str]:
-        if self.manifest:
-            return tokenizer.from_folder(self.path / TOKENIZER)
-        return tokenizer.beside(self.path) | self.model.metadata
+        return tokenizer.from_folder(self.path / TOKENIZER) if self.manifest else dict(self.model.metadata)
+
+    @cached_property
+    def text_record(self) -> Record | Refusal:
+        return record.read(self.model, self.tokenizer_files())
+
+    def record(self) -> Record:
+        if isinstance(found := self.text_record, Refusal):
+            raise BertfuseError(f"{found.refusal}, or read its tensors through Session")
+        return found
+
+    @cached_property
+    def positions(self) -> int | None:
+        """The most tokens that the model takes. An unfused file with no record of that shows it once fused."""
+        if self.signature.longest or self.manifest:
+            return self.signature.longest
+        if isinstance(self.text_record, Record) and self.text_record.positions:
+            return self.text_record.positions
+        with suppress(BertfuseError):  # onnxruntime also runs files that we refuse to fuse
+            fuse_model(fused := self.model.copy())
+            return Signature.of(fused.graph).longest
+        return None
 
     def tokenizer(self) -> "Tokenizer | None":
         return tokenizer.load(self.tokenizer_files())

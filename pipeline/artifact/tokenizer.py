@@ -14,6 +14,7 @@ _MAIN, _CONFIG = "tokenizer.json", "tokenizer_config.json"
 _NO_LIMIT = 10**9  # transformers writes 1e30
 _FILES = (_MAIN, _CONFIG, "special_tokens_map.json")
 _PREFIX = "bertfuse.tokenizer/"
+MAIN_KEY, CONFIG_KEY = _PREFIX + _MAIN, _PREFIX + _CONFIG
 
 
 def from_folder(folder: Path) -> dict[str, str]:
@@ -25,11 +26,6 @@ def from_folder(folder: Path) -> dict[str, str]:
         raise BertfuseError(f"the tokenizer in {folder} is not UTF-8 text: {error}") from error
 
 
-def beside(model: Path) -> dict[str, str]:
-    """Where other exporters leave it: next to the file, or above an `onnx` folder."""
-    return from_folder(model.parent) or (from_folder(model.parent.parent) if model.parent.name == "onnx" else {})
-
-
 def move_to_folder(metadata: dict[str, str], folder: Path) -> None:
     for name in _FILES:
         if _PREFIX + name in metadata:
@@ -37,23 +33,27 @@ def move_to_folder(metadata: dict[str, str], folder: Path) -> None:
             (folder / name).write_text(metadata.pop(_PREFIX + name), encoding="utf-8")
 
 
+def as_limit(model_max_length: object) -> int | None:
+    return model_max_length if isinstance(model_max_length, int) and 0 < model_max_length < _NO_LIMIT else None
+
+
 def limit(metadata: Mapping[str, str]) -> int | None:
     """The length in tokens at which the model's own library cuts a text."""
     try:
-        found = json.loads(metadata.get(_PREFIX + _CONFIG, "{}")).get("model_max_length")
+        found = json.loads(metadata.get(CONFIG_KEY, "{}")).get("model_max_length")
     except (ValueError, AttributeError) as error:
         raise BertfuseError(f"the model's {_CONFIG} cannot be read: {error}") from error
-    return found if isinstance(found, int) and 0 < found < _NO_LIMIT else None
+    return as_limit(found)
 
 
 def load(metadata: Mapping[str, str]) -> "Tokenizer | None":
     """It neither pads nor truncates."""
     from tokenizers import Tokenizer
 
-    if _PREFIX + _MAIN not in metadata:
+    if MAIN_KEY not in metadata:
         return None
     try:
-        tokenizer = Tokenizer.from_str(metadata[_PREFIX + _MAIN])
+        tokenizer = Tokenizer.from_str(metadata[MAIN_KEY])
     except Exception as error:  # the library raises nothing narrower
         raise BertfuseError(f"the model's {_MAIN} cannot be read: {error}") from error
     tokenizer.no_padding()

@@ -1,10 +1,11 @@
 """Scores an engine or an ONNX file on labelled data, beside its float reference."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from scipy.stats import spearmanr
@@ -12,23 +13,21 @@ from scipy.stats import spearmanr
 from pipeline.artifact.loading import Artifact
 from pipeline.console import progress_bar
 from pipeline.passes.limits.run_cost import read_runnable
+from pipeline.plugins.dtypes import Arrays
 from pipeline.plugins.errors import BertfuseError
 from pipeline.text import squad
-from pipeline.text.batches import Batch, Row, batches_of, count_cut, encode, rows_of
 from pipeline.text.examples import Example
+from pipeline.text.processor import Prepared, Processor, Run, Texts
 from pipeline.text.readers import read_examples
-from pipeline.text.runner import Runner, longest_text, on_cpu, runner_of
-from pipeline.text.tasks import Task, labels_of, task_of
-
-if TYPE_CHECKING:
-    from tokenizers import Encoding
+from pipeline.text.runner import Runner, on_cpu, runner_of
+from pipeline.text.tasks import Task
 
 
 @dataclass(frozen=True)
 class _Task:
-    encodings: list["Encoding"]
+    texts: Texts
     # Predictions from the outputs, their scores, and how far two sets of predictions agree.
-    predict: Callable[[list[Row]], Any]
+    predict: Callable[[Prepared, Run], Any]
     score: Callable[[Any], dict[str, float]]
     agreement: Callable[[Any, Any], dict[str, float]]
 
@@ -67,55 +66,46 @@ def _cosines(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return (a * b).sum(-1) / (np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1))
 
 
-def _answering(target: Artifact, examples: list[Example], longest: int) -> _Task:
+def _answering(processor: Processor, examples: list[Example]) -> _Task:
     if other := next((example for example in examples if not _has_answers(example)), None):
         raise BertfuseError(f"{other.where} has no list of answers: this model is scored on SQuAD's JSON")
-    tokenizer = target.tokenizer()
-    for example in examples:
-        squad.require_short_question(tokenizer, example, longest)
-    windows = squad.windows_of(tokenizer, [example.texts for example in examples], longest)
     may_abstain = any(not example.target for example in examples)
 
-    def predict(rows: list[Row]) -> list[str]:
-        logits = iter(rows)
-        return [
-            squad.squad_answer(example.texts[1], [(window, next(logits)) for window in own], may_abstain)
-            for example, own in zip(examples, windows, strict=True)
-        ]
+    def predict(prepared: Prepared, run: Run) -> list[str]:
+        return [squad.squad_answer(*each, may_abstain) for each in processor.span_logits(prepared, run)]
 
     def score(answers: list[str]) -> dict[str, float]:
         exact, f1 = 100 * np.mean([squad.exact_and_f1(a, e.target) for a, e in zip(answers, examples, strict=True)], 0)
         return {"exact match": float(exact), "F1": float(f1)}
 
-    return _Task([window for own in windows for window in own], predict, score, _same)
+    return _Task([example.texts for example in examples], predict, score, _same)
 
 
-def _similarity(target: Artifact, examples: list[Example], longest: int) -> _Task:
+def _similarity(processor: Processor, examples: list[Example]) -> _Task:
     scores = _numbers(examples)
     return _Task(
-        encode(target.tokenizer(), [(text,) for example in examples for text in example.texts], longest),
-        lambda rows: np.array([vector for (vector,) in rows], float),
+        [(text,) for example in examples for text in example.texts],
+        lambda prepared, run: processor.table(prepared, run).astype(float),
         lambda vectors: {"Spearman": float(spearmanr(_cosines(vectors[::2], vectors[1::2]), scores).statistic)},
         lambda a, b: {"mean cosine": float(_cosines(a, b).mean()), "least cosine": float(_cosines(a, b).min())},
     )
 
 
-def _scoring(target: Artifact, examples: list[Example], longest: int) -> _Task:
+def _scoring(processor: Processor, examples: list[Example]) -> _Task:
     scores = _numbers(examples)
     return _Task(
-        encode(target.tokenizer(), [example.texts for example in examples], longest),
-        lambda rows: np.array([logits[0] for (logits,) in rows], float),
+        [example.texts for example in examples],
+        lambda prepared, run: processor.table(prepared, run)[:, 0].astype(float),
         lambda logits: {"Spearman": float(spearmanr(logits, scores).statistic)},
         lambda a, b: {"largest difference": float(np.abs(a - b).max())},
     )
 
 
-def _classifying(target: Artifact, examples: list[Example], longest: int) -> _Task:
-    names = labels_of(target.model)
-    labels = [_label(example, names) for example in examples]
+def _classifying(processor: Processor, examples: list[Example]) -> _Task:
+    labels = [_label(example, processor.record.labels) for example in examples]
     return _Task(
-        encode(target.tokenizer(), [example.texts for example in examples], longest),
-        lambda rows: [int(logits.argmax()) for (logits,) in rows],
+        [example.texts for example in examples],
+        lambda prepared, run: processor.table(prepared, run).argmax(1).tolist(),
         lambda found: {"accuracy, %": 100 * float(np.mean(np.equal(found, labels)))},
         _same,
     )
@@ -124,36 +114,38 @@ def _classifying(target: Artifact, examples: list[Example], longest: int) -> _Ta
 _TASKS = {Task.SPAN: _answering, Task.EMBEDDING: _similarity, Task.SCORE: _scoring, Task.LABEL: _classifying}
 
 
-def _predictions(runner: Runner, target: Artifact, task: _Task, label: str) -> Any:
-    def shown(batches: list[Batch]) -> Iterator[Batch]:
-        for done, batch in enumerate(batches):
-            show(label, done, len(batches))
-            yield batch
+def _predictions(runner: Runner, processor: Processor, task: _Task, label: str) -> tuple[Any, int]:
+    """With the number of texts that were cut."""
+    prepared, done = processor.prepare(task.texts, processor.request(), runner.profiles), itertools.count()
+
+    def run(feeds: Arrays) -> Arrays:
+        show(label, next(done), len(prepared.batches))
+        return runner.run(feeds)
 
     with progress_bar() as show:
-        batches = batches_of(target.signature, runner.profiles, task.encodings)
-        return task.predict(rows_of(runner.run, target.signature.outputs, shown(batches)))
+        return task.predict(prepared, run), sum(prepared.cut)
 
 
 def evaluate(path: Path, data: Path, reference: Path | None = None, limit: int | None = None) -> dict[str, Any]:
     """An unfused export, which has no reference, is scored alone."""
     target, examples = Artifact.at(path), read_examples(data)[:limit]
-    kind, longest = task_of(target.model), longest_text(target)
+    processor = Processor(target)
+    kind, longest = processor.record.task, processor.longest
     if kind not in _TASKS:
         raise BertfuseError(f"there is no score for {kind.value}, only for {', '.join(each.value for each in _TASKS)}")
     for example in examples:
         example.require_texts(2 if kind in (Task.SPAN, Task.EMBEDDING) else None, f"a score for {kind.value}")
-    task = _TASKS[kind](target, examples, longest)
+        processor.require_fit(example, processor.request())
+    task = _TASKS[kind](processor, examples)
     original = read_runnable(target.find_reference(reference)) if reference or target.reference else None
     if original and (outputs := [tensor.name for tensor in original.graph.outputs]) != list(target.signature.outputs):
         raise BertfuseError(f"the reference is another model: it gives {outputs}, not {list(target.signature.outputs)}")
 
     with runner_of(target, longest) as runner:
-        found = _predictions(runner, target, task, "Model")
-    cut = 0 if kind is Task.SPAN else count_cut(task.encodings, longest)
+        found, cut = _predictions(runner, processor, task, "Model")
     results = {"ran": runner.name, "examples": len(examples), "texts cut short": cut, "scores": task.score(found)}
     if original:
-        wanted = _predictions(on_cpu("the reference", original, longest), target, task, "Reference")
+        wanted, _ = _predictions(on_cpu("the reference", original, longest), processor, task, "Reference")
         results |= {"reference": task.score(wanted), "agreement": task.agreement(found, wanted)}
     return results
 

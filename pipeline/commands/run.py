@@ -165,7 +165,7 @@ def run(
     for asked, name in answers.renamed.items():
         say(f"The kept column '{asked}' is written as '{name}', since the output has a '{asked}' of its own.")
     if answers.cut:
-        say(f"Cut {answers.cut:,} of {answers.count:,} texts at {model.longest} tokens.")
+        say(f"Cut {answers.cut:,} of {answers.count:,} texts at {model.longest_for(prompt_name)} tokens.")
     if output and answers.count:
         say(f"Wrote {'the first ' * bool(answers.failure)}{answers.count:,} answers to {output}.")
     if answers.failure:

@@ -1,5 +1,6 @@
 """Spreads texts over Ray Data actors, each with a TextModel of its own."""
 
+import functools
 import pickle
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -15,8 +16,7 @@ from pipeline.plugins.errors import BertfuseError, first_line
 from pipeline.text.chunks import Chunk, chunks_of
 from pipeline.text.examples import Example
 from pipeline.text.model import Answered, TextModel
-from pipeline.text.runner import longest_text
-from pipeline.text.tasks import task_of
+from pipeline.text.processor import longest_text
 
 _GPU_BLOCK, _CPU_BLOCK = 16384, 512  # texts in a worker's turn: on a GPU, several chunks, so that tokenising overlaps
 _MOST_ATTEMPTS = 4  # at one block
@@ -78,7 +78,7 @@ class RayModel:
 
     def __init__(self, ray: Any, target: Artifact, workers: int | None) -> None:
         self._ray, self._path = ray, target.path.resolve()
-        self.task, self.longest = task_of(target.model), longest_text(target)
+        self.task, self.longest_for = target.record().task, functools.partial(longest_text, target)
         self._gpus = int(ray.cluster_resources().get("GPU", 0)) if target.manifest else 0
         self._workers = workers or self._gpus or sum(node["Alive"] for node in ray.nodes())
         if self._workers > (most := self._gpus or int(ray.cluster_resources().get("CPU", 0))):

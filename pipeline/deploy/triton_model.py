@@ -17,7 +17,7 @@ from pipeline.artifact.loading import Artifact
 from pipeline.deploy.triton_repository import ENGINE, FUSED
 from pipeline.plugins.dtypes import Arrays
 from pipeline.plugins.errors import BertfuseError
-from pipeline.text.runner import longest_text, runner_of
+from pipeline.text.runner import longest_sequence, runner_of
 
 
 def _failure(error: BertfuseError) -> Any:
@@ -63,7 +63,7 @@ class TritonPythonModel:
             [self._signature.outputs[int(i)] for i in parameter["string_value"].split(",")] if parameter else []
         )
         self._opened, device = ExitStack(), int(arguments["model_instance_device_id"])
-        self._runner = self._opened.enter_context(runner_of(target, longest_text(target), device))
+        self._runner = self._opened.enter_context(runner_of(target, longest_sequence(target), device))
         server.Logger.log_info(f"{arguments['model_instance_name']} runs on {self._runner.name}")
 
     def _checked(self, request: Any) -> Arrays | BertfuseError:

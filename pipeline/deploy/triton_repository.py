@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipeline import files
-from pipeline.artifact import manifest, tokenizer
+from pipeline.artifact import manifest, record, tokenizer
 from pipeline.artifact.loading import Artifact
 from pipeline.artifact.saving import save_model
 from pipeline.artifact.signature import Signature
@@ -25,6 +25,7 @@ from pipeline.stages.fuse import fused_from
 
 FORMAT = 1
 RECORD = "bertfuse.json"  # the checksum of each file that we wrote
+TEXT_RECORD = "text.json"  # for clients, which add prompts, tokenise and read the outputs themselves
 ENGINE, FUSED = "engine", "fused.onnx"  # what a Python-backend model serves, in its version's folder
 _ENTRY = "from pipeline.deploy.triton_model import TritonPythonModel  # noqa: F401\n"
 
@@ -47,9 +48,9 @@ def _outputs_by_token(target: Artifact) -> Sequence[str] | None:
 def _require_replaceable(folder: Path) -> None:
     """People edit config.pbtxt, so only files that are still as we wrote them may go."""
     try:
-        record = json.loads((folder / RECORD).read_bytes())
-        require_format(folder, record["format"], FORMAT)
-        written = dict(record["checksums"])
+        fields = json.loads((folder / RECORD).read_bytes())
+        require_format(folder, fields["format"], FORMAT)
+        written = dict(fields["checksums"])
     except (OSError, ValueError, KeyError, TypeError):
         written = {}
     for name in files.files_in(folder):
@@ -82,6 +83,8 @@ def _write_model(target: Artifact, folder: Path) -> None:
             save_model(target.model, version / FUSED)
     # Beside the versions, the server would take a folder for one.
     tokenizer.move_to_folder(target.tokenizer_files(), version / manifest.TOKENIZER)
+    if isinstance(target.text_record, record.Record):
+        (folder / TEXT_RECORD).write_text(record.as_json(target.text_record) + "\n")
 
 
 def _server_command(target: Artifact, folder: Path) -> str:

@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from pipeline.console import say
-from pipeline.importers import huggingface
+from pipeline.importers.sources import require_few_layers
 from pipeline.passes.io.reading import read_initializers
 from pipeline.passes.quantised.qdq import Range
 from pipeline.passes.quantised.trained import widest
@@ -184,7 +184,7 @@ def convert(path: Path, folder: Path, settings: Settings) -> dict[str, Range | N
     """Saves the checkpoint in `folder` as a HuggingFace model, with any tokenizer. Returns its trained ranges."""
     beside = Path(settings.config_dir or path.parent)
     config = _read_config(beside / CONFIG)
-    huggingface.require_few_layers(str(path), config)
+    require_few_layers(str(path), config)
     found = {".index": _from_tensorflow, ".onnx": _from_onnx}.get(path.suffix, _from_pytorch)(path)
     ranges = _take_ranges(path, found, config.num_hidden_layers)
     if unused := sorted(filter(_UNUSED.search, found)):

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pipeline import __version__, backends, files
-from pipeline.artifact import manifest, tokenizer
+from pipeline.artifact import manifest, record, tokenizer
 from pipeline.artifact.inspection import counted
 from pipeline.artifact.loading import Artifact
 from pipeline.artifact.manifest import DIRECT, RTX, TENSORRT
@@ -86,7 +86,8 @@ def _plugin_config(fused: Model, settings: Settings) -> lowering.PluginConfig:
     }
     disabled = frozenset(op for op, on in enabled.items() if not on)
     keeps_clamps = gemm_selection.uses_trained_ranges(fused, settings)
-    return lowering.PluginConfig(disabled, settings.remove_input_padding, keeps_clamps)
+    removes_padding = settings.remove_input_padding and not record.reads_padding(fused)
+    return lowering.PluginConfig(disabled, removes_padding, keeps_clamps)
 
 
 def _cost_notes(lowered: lowering.Lowered, backend: str) -> list[str]:

@@ -1,6 +1,6 @@
-"""The export stage: a HuggingFace model becomes an ONNX file with dynamic shapes, checked against PyTorch."""
+"""The export stage: a HuggingFace model becomes an ONNX file with dynamic shapes, checked against its own library."""
 
-import json
+import functools
 import logging
 import tempfile
 import warnings
@@ -11,17 +11,20 @@ from pathlib import Path
 import torch
 import transformers
 
-from pipeline.artifact import tokenizer
+from pipeline.artifact import record, tokenizer
+from pipeline.artifact.loading import Artifact
 from pipeline.artifact.saving import require_onnx_target, save_model
 from pipeline.artifact.signature import Signature
 from pipeline.console import say
 from pipeline.importers import checkpoints, huggingface
+from pipeline.importers.loaded import Loaded, Traceable
 from pipeline.passes.io.reading import read_model
 from pipeline.passes.ir.model import Model
 from pipeline.passes.quantised import trained
 from pipeline.plugins.dtypes import Arrays
 from pipeline.plugins.errors import BertfuseError
-from pipeline.settings import LABELS, MULTI_LABEL, Settings, say_no_checkpoint
+from pipeline.settings import Settings, say_no_checkpoint
+from pipeline.stages.text_check import check_text
 from pipeline.validation.feeds import make_feed, odd_feed
 from pipeline.validation.judge import Comparison
 from pipeline.validation.runners import ModelRunner, SessionRunner, compare
@@ -45,7 +48,7 @@ def _quietly() -> Iterator[None]:
             transformers.logging.enable_progress_bar()
 
 
-def _trace(module: huggingface.Wrapper, folder: Path) -> Model:
+def _trace(module: Traceable, folder: Path) -> Model:
     # Sizes of 0 and 1, equal sizes and shared tensors would all be taken for facts about every input.
     example = tuple(torch.ones(2, 9, dtype=torch.int64) * (name != "token_type_ids") for name in module.inputs)
     example[1][1, 6:] = 0
@@ -70,20 +73,25 @@ def _trace(module: huggingface.Wrapper, folder: Path) -> Model:
     return model
 
 
-def _check(model: Model, loaded: huggingface.Loaded) -> float:
-    """Returns the largest difference from PyTorch, at other sizes than the traced ones."""
+def _run_in_pytorch(module: Traceable, feeds: Arrays) -> Arrays:
+    results = module(*(torch.from_numpy(feeds[name]) for name in module.inputs))
+    return {name: result.numpy() for name, result in zip(module.outputs, results, strict=True)}
 
-    def run(feeds: Arrays) -> Arrays:
-        results = loaded.module(*(torch.from_numpy(feeds[name]) for name in loaded.module.inputs))
-        return {name: result.numpy() for name, result in zip(loaded.module.outputs, results, strict=True)}
 
-    signature = Signature.of(model.graph)
-    odd = odd_feed(signature, (3, loaded.config.max_position_embeddings - 2), tokenizer.load(loaded.tokenizer))
+def _check(model: Model, loaded: Loaded, path: Path) -> None:
+    """Tensors against PyTorch, at other sizes than the traced ones, and then texts against the model's library."""
+    signature, run = Signature.of(model.graph), functools.partial(_run_in_pytorch, loaded.module)
+    odd = odd_feed(signature, (3, loaded.positions), tokenizer.load(loaded.tokenizer))
     comparison = Comparison([make_feed(signature, 1, 4, ("none",)), odd], _LEAST_COSINE, ())
     compare(ModelRunner(model), (SessionRunner(run, signature), comparison))
     if fault := comparison.first_fault:
-        raise BertfuseError(f"the export differs from PyTorch: '{fault.output}' {fault.fault} on the feed {fault.feed}")
-    return max(verdict.largest_difference for verdict in comparison.verdicts)
+        raise BertfuseError(f"the export differs from PyTorch: '{fault.output}' {fault.fault} on {fault.feed}")
+    say(f"The export agrees with PyTorch within {max(each.largest_difference for each in comparison.verdicts):.1g}.")
+    if isinstance(loaded.record, record.Refusal):
+        say(f"It will take tensors but no text: {loaded.record.refusal}.")
+    elif loaded.library:
+        count = check_text(Artifact(path, model, None, signature, None), loaded.library, run)
+        say(f"It answers {count} texts as {loaded.library.name} does.")
 
 
 def write_export(name: str, output: Path, settings: Settings) -> None:
@@ -93,15 +101,11 @@ def write_export(name: str, output: Path, settings: Settings) -> None:
             say_no_checkpoint(name, settings)
         ranges = checkpoints.convert(checkpoint, Path(folder) / "converted", settings) if checkpoint else {}
         loaded = huggingface.load(f"{folder}/converted" if checkpoint else name, settings.task)
-        say(f"Exporting {name} for {loaded.task}{'' if loaded.tokenizer else ' (it has no tokenizer)'}...")
+        say(f"Exporting {name} for {loaded.task}{'' if loaded.tokenizer else ' (with no tokenizer)'}...")
         model = _trace(loaded.module, Path(folder))
-        say(f"The export agrees with PyTorch within {_check(model, loaded):.1g}.")
-        model.metadata = dict(loaded.tokenizer)
+        model.metadata = loaded.tokenizer | ({record.KEY: record.as_json(loaded.record)} if loaded.record else {})
+        _check(model, loaded, output)
         trained.store(model, ranges)
-        if "classification" in loaded.task:
-            model.metadata[LABELS] = json.dumps([label for _, label in sorted(loaded.config.id2label.items())])
-        if loaded.config.problem_type == "multi_label_classification":
-            model.metadata[MULTI_LABEL] = "true"
         save_model(model, output)
 
 

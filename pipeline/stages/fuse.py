@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 
 from pipeline import files
-from pipeline.artifact import tokenizer
+from pipeline.artifact import beside
 from pipeline.artifact.inspection import describe, fusion_lines, leftover_lines, rounding_lines
+from pipeline.artifact.record import DEFAULT, Record, Refusal
 from pipeline.artifact.saving import require_onnx_target, save_model
 from pipeline.artifact.source import SOURCE, export_of
 from pipeline.console import say
@@ -17,6 +18,16 @@ from pipeline.plugins.errors import BertfuseError
 from pipeline.settings import Settings
 
 
+def _say_what_is_missing(found: Record | Refusal | None) -> None:
+    if isinstance(found, Refusal):
+        say(f"The model will take tensors but no text: {found.refusal}.")
+    elif found and (kinds := [module.kind for module in found.routes[DEFAULT].modules]):
+        say(
+            f"The graph lacks the model's modules {', '.join(kinds)}, so `run` and TextModel apply them on the CPU. "
+            "An export of the model's folder has them in the graph, which is faster."
+        )
+
+
 def fused_from(source: Path, settings: Settings) -> tuple[Model, Path | None]:
     """The fused model, and its unfused export. A fused file is taken as it is."""
     model = read_model(source)
@@ -24,7 +35,7 @@ def fused_from(source: Path, settings: Settings) -> tuple[Model, Path | None]:
         raise BertfuseError(f"{source} is an engine's lowered graph: give the export or the fused file")
     export = source if record_of(model) is None else export_of(model, source)
     if export is source:
-        model.metadata = tokenizer.beside(source) | model.metadata
+        _say_what_is_missing(beside.adopt(model, source))
     fuse_model(model)
     if settings.strict and (left := leftover_lines(describe(model))):
         raise BertfuseError("\n".join([f"--strict forbids leaving these nodes of {source} unfused:", *left]))

@@ -2,44 +2,48 @@
 
 import itertools
 import os
-import threading
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
 from pipeline.artifact.loading import Artifact
+from pipeline.artifact.record import DEFAULT
+from pipeline.console import say
 from pipeline.plugins.errors import BertfuseError
-from pipeline.settings import MULTI_LABEL
-from pipeline.text import squad, tasks
-from pipeline.text.batches import Batch, batches_of, encode, rows_of, table_of
 from pipeline.text.chunks import Chunk, chunks_of
 from pipeline.text.examples import Example, from_values
-from pipeline.text.runner import longest_text, runner_of
+from pipeline.text.processor import Prepared, Processor, Request
+from pipeline.text.runner import runner_of
 from pipeline.text.tasks import Answer, Task
-
-if TYPE_CHECKING:
-    from tokenizers import Encoding
 
 Text = str | tuple[str, str]
 Answered = tuple[list[tuple[str, ...]], list[Answer], list[bool]]  # texts, their answers, and whether each was cut
 _CHUNK_TEXTS = 4096
 _CHUNKS_AHEAD = 2  # one is in the tokenizer's own threads while Python batches the other
+_PACKAGE = (f"{Path(__file__).parent}{os.sep}",)
 
 
-@dataclass(frozen=True)
-class _Prepared:
-    wheres: list[str]
-    texts: list[tuple[str, ...]]
-    windows: list[list["Encoding"]]  # each text's encodings, if its answer needs their offsets
-    batches: list[Batch]
-    cut: list[bool]
+def _examples(texts: Iterable[Text]) -> Iterator[Example]:
+    if isinstance(texts, str | bytes):
+        raise BertfuseError("the texts must be a list or another iterable: put a single text in a list")
+    if isinstance(texts, Mapping) or hasattr(texts, "columns"):
+        raise BertfuseError(f"the texts are a {type(texts).__name__}: pass its column of texts, such as table['text']")
+    if not hasattr(texts, "__iter__") and not hasattr(texts, "__getitem__"):
+        raise BertfuseError(f"the texts must be a list or another iterable, not {texts!r:.60}")
+    return from_values(texts)
+
+
+def _warn_of_cuts(cut: list[bool], longest: int, before: int = 0, more: str = "") -> None:
+    if any(cut):
+        first = before + cut.index(True) + 1
+        message = f"{sum(cut)} of the texts (the first is text {first}) were cut at {longest} tokens{more}"
+        warnings.warn(message, skip_file_prefixes=_PACKAGE)
 
 
 class TextModel:
@@ -47,12 +51,12 @@ class TextModel:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         target = Artifact.at(Path(path))
-        self.task, self.longest = tasks.task_of(target.model), longest_text(target)
-        self._labels = tasks.labels_of(target.model) if self.task in (Task.LABEL, Task.ENTITIES) else []
-        self._multi_label = MULTI_LABEL in target.model.metadata
-        self._signature, self._tokenizer, self._tokenizing = target.signature, target.tokenizer(), threading.Lock()
+        self._processor = Processor(target)
+        self._record = self._processor.record
+        self.task, self.prompts = self._record.task, dict(self._record.prompts)
+        self.longest = self.longest_for(None) if DEFAULT in self._record.routes else self._processor.longest
         self._opened = ExitStack()
-        self._runner = self._opened.enter_context(runner_of(target, self.longest))
+        self._runner = self._opened.enter_context(runner_of(target, self._processor.longest))
         self.runs_on = self._runner.name
 
     def close(self) -> None:
@@ -64,96 +68,79 @@ class TextModel:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _short_questions(self, examples: Iterable[Example]) -> Iterator[Example]:
+    def longest_for(self, prompt_name: str | None) -> int:
+        """The tokens at which texts are cut. Queries and documents may each have their own limit."""
+        return self._processor.request(prompt_name).longest
+
+    def _fitting(self, examples: Iterable[Example], request: Request) -> Iterator[Example]:
         for example in examples:
-            if len(example.texts) == 2:
-                with self._tokenizing:
-                    squad.require_short_question(self._tokenizer, example, self.longest)
+            self._processor.require_fit(example, request)
             yield example
 
-    def _prepare(self, chunk: Chunk | BertfuseError) -> _Prepared:
+    def _prepare(self, chunk: Chunk | BertfuseError, request: Request) -> Prepared:
         if isinstance(chunk, BertfuseError):
             raise chunk
-        with self._tokenizing:
-            if self.task is Task.SPAN:
-                windows = squad.windows_of(self._tokenizer, chunk.texts, self.longest)
-                encodings, cut = [*itertools.chain(*windows)], [False] * len(windows)
-            else:
-                offsets = self.task is Task.ENTITIES
-                encodings = encode(self._tokenizer, chunk.texts, self.longest, offsets=offsets)
-                windows, cut = (
-                    [[each] for each in encodings] if offsets else [],
-                    [bool(e.overflowing) for e in encodings],
-                )
-        batches = batches_of(self._signature, self._runner.profiles, encodings)
-        return _Prepared(chunk.wheres, chunk.texts, windows, batches, cut)
+        return self._processor.prepare(chunk.texts, request, self._runner.profiles)
 
-    def _prepared(self, examples: Iterable[Example]) -> Iterator[_Prepared]:
-        """The next chunks are tokenised while the caller runs one."""
-        jobs: deque[Future[_Prepared]] = deque()
-        examples = self._short_questions(examples) if self.task is Task.SPAN else examples
+    def _prepared(self, examples: Iterable[Example], request: Request) -> Iterator[Prepared]:
+        """The next chunks are tokenised while the caller runs one. A single chunk needs no thread."""
+        chunks = chunks_of(
+            examples if self.task.texts_taken == 1 else self._fitting(examples, request), self.task, _CHUNK_TEXTS
+        )
+        if len(first := list(itertools.islice(chunks, 2))) < 2:
+            yield from (self._prepare(chunk, request) for chunk in first)
+            return
+        jobs: deque[Future[Prepared]] = deque()
         with ThreadPoolExecutor(_CHUNKS_AHEAD) as pool:
-            for chunk in chunks_of(examples, self.task, _CHUNK_TEXTS):
-                jobs.append(pool.submit(self._prepare, chunk))
+            for chunk in itertools.chain(first, chunks):
+                jobs.append(pool.submit(self._prepare, chunk, request))
                 if len(jobs) > _CHUNKS_AHEAD:
                     yield jobs.popleft().result()
             while jobs:
                 yield jobs.popleft().result()
 
-    def _answers(self, chunk: _Prepared) -> list[Answer]:
-        if self.task in (Task.SPAN, Task.ENTITIES):
-            rows = iter(rows_of(self._runner.run, self._signature.outputs, chunk.batches))
-            if self.task is Task.SPAN:
-                return [
-                    asdict(squad.best_span(context, [(window, next(rows)) for window in windows]))
-                    for (_, context), windows in zip(chunk.texts, chunk.windows, strict=True)
-                ]
-            return [
-                tasks.entities(logits, self._labels, text, encoding)
-                for (logits,), (text,), (encoding,) in zip(rows, chunk.texts, chunk.windows, strict=True)
-            ]
-        table = table_of(self._runner.run, self._signature.outputs[0], chunk.batches, len(chunk.texts))
-        if self.task is Task.EMBEDDING:
-            return [{"embedding": vector} for vector in table]
-        return tasks.scores(table) if self.task is Task.SCORE else tasks.classes(table, self._labels, self._multi_label)
-
     def answer_chunks(
         self, examples: Iterable[Example], *, prompt_name: str | None = None, prompt: str | None = None
     ) -> Iterator[Answered]:
-        if prompt_name is not None or prompt is not None:
-            raise BertfuseError("this model takes no prompt")
-        for chunk in self._prepared(examples):
-            yield chunk.texts, self._answers(chunk), chunk.cut
+        may_rerank = self.task is Task.SCORE and self._record.activation == "sigmoid"
+        for chunk in self._prepared(examples, self._processor.request(prompt_name, prompt)):
+            if may_rerank and any(len(text) == 1 for text in chunk.texts):
+                may_rerank = False
+                say("Scoring texts alone. If this model is a reranker, it needs a query: use --query or --pair-column.")
+            yield list(chunk.texts), self._processor.answers(chunk, self._runner.run), chunk.cut
 
-    def _prepared_texts(self, texts: Iterable[Text]) -> Iterator[_Prepared]:
-        if isinstance(texts, str):
-            raise BertfuseError("the texts must be a list or another iterable: put a single text in a list")
-        for chunk in self._prepared(from_values(texts)):
-            if any(chunk.cut):
-                where = f"{chunk.wheres[0]} to {chunk.wheres[-1]}"
-                warnings.warn(
-                    f"{sum(chunk.cut)} of the texts from {where} were cut at {self.longest} tokens", stacklevel=3
-                )
-            yield chunk
-
-    def stream(self, texts: Iterable[Text]) -> Iterator[Answer]:
+    def stream(
+        self, texts: Iterable[Text], *, prompt_name: str | None = None, prompt: str | None = None
+    ) -> Iterator[Answer]:
         """One answer for each text or pair, in order."""
-        for chunk in self._prepared_texts(texts):
-            yield from self._answers(chunk)
+        request, done, warned = self._processor.request(prompt_name, prompt), 0, False
+        for chunk in self._prepared(_examples(texts), request):
+            if not warned:
+                _warn_of_cuts(chunk.cut, request.longest, done, ", and later ones may be")
+            done, warned = done + len(chunk.texts), warned or any(chunk.cut)
+            yield from self._processor.answers(chunk, self._runner.run)
 
-    def run(self, texts: Iterable[Text]) -> list[Answer]:
-        return list(self.stream(texts))
+    def run(self, texts: Iterable[Text], *, prompt_name: str | None = None, prompt: str | None = None) -> list[Answer]:
+        request, answers, cut = self._processor.request(prompt_name, prompt), [], []
+        for chunk in self._prepared(_examples(texts), request):
+            answers += self._processor.answers(chunk, self._runner.run)
+            cut += chunk.cut
+        _warn_of_cuts(cut, request.longest)
+        return answers
 
-    def embed(self, texts: Iterable[str]) -> np.ndarray:
+    def embed(self, texts: Iterable[str], *, prompt_name: str | None = None, prompt: str | None = None) -> np.ndarray:
         """One row for each text."""
         if self.task is not Task.EMBEDDING:
-            raise BertfuseError(f"this is a {self.task.value} model, which gives no embeddings: use run()")
-        texts = texts if isinstance(texts, str | list) else list(texts)
-
-        def batches() -> Iterator[Batch]:
-            done = 0
-            for chunk in self._prepared_texts(texts):
-                yield from (Batch(done + batch.indices, batch.feeds) for batch in chunk.batches)
-                done += len(chunk.texts)
-
-        return table_of(self._runner.run, self._signature.outputs[0], batches(), len(texts))
+            raise BertfuseError(f"this is a {self.task.value} model, which gives no single dense vector: use run()")
+        request, examples = self._processor.request(prompt_name, prompt), _examples(texts)
+        if not isinstance(texts, list):  # the table is made once, so its size must be known
+            examples = _examples(texts := list(texts))
+        table, cut = np.empty((0, 0), np.float32), list[bool]()
+        for chunk in self._prepared(examples, request):
+            for indices, rows in self._processor.outputs(chunk, self._runner.run):
+                if not len(table):
+                    table = np.empty((len(texts), rows.shape[1]), rows.dtype)
+                table[len(cut) + indices] = rows
+            cut += chunk.cut
+        _warn_of_cuts(cut, request.longest)
+        return table

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from pipeline.artifact import tokenizer
 from pipeline.artifact.loading import Artifact
 from pipeline.passes.io import cpu
 from pipeline.passes.ir.model import Model
@@ -24,10 +23,10 @@ class Runner:
     profiles: Sequence[Sequence[int]]
 
 
-def longest_text(target: Artifact) -> int:
-    """In tokens: the least of the engine's limit, the model's and its tokenizer's."""
+def longest_sequence(target: Artifact, max_length: int | None = None) -> int:
+    """In tokens: the least of the engine's limit, the model's, and this one."""
     built = [max(longest for _, longest in target.manifest.profiles)] if target.manifest else []
-    limits = [*built, target.signature.fixed(1), target.signature.longest, tokenizer.limit(target.tokenizer_files())]
+    limits = [*built, target.signature.fixed(1), target.positions, max_length]
     return min(filter(None, limits), default=DEFAULT_SEQUENCE)
 
 

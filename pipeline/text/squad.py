@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy.special import logsumexp
 
+from pipeline.artifact.record import Route
 from pipeline.plugins.errors import BertfuseError
 from pipeline.text.batches import Row, encode
 from pipeline.text.examples import Example
@@ -18,6 +19,7 @@ from pipeline.text.examples import Example
 if TYPE_CHECKING:
     from tokenizers import Encoding, Tokenizer
 
+Windows = Iterable[tuple["Encoding", Row]]  # of one context, each with its start and end logits
 _WINDOW, _OVERLAP = 384, 128
 _LONGEST_ANSWER, _CANDIDATES = 15, 12  # tokens, and spans a window: those of transformers' pipeline
 _LONGEST_SQUAD_ANSWER = 30
@@ -33,21 +35,23 @@ class Span:
     no_answer: bool = True  # the model prefers token 0, which SQuAD 2 models use to abstain
 
 
-def _window(longest: int) -> tuple[int, int]:
+def window_of(longest: int) -> tuple[int, int]:
     """Its length, and its overlap with the next."""
     length = min(longest, _WINDOW)
     return length, length * _OVERLAP // _WINDOW
 
 
 def require_short_question(tokenizer: "Tokenizer | None", example: Example, longest: int) -> None:
-    length, overlap = _window(longest)
+    length, overlap = window_of(longest)
     if len(encode(tokenizer, [example.texts[:1]], length)[0]) > (most := length - overlap - _MOST_SPECIAL_TOKENS):
         raise BertfuseError(f"{example.where} has a question of more than {most} tokens: is it the context?")
 
 
-def windows_of(tokenizer: "Tokenizer | None", pairs: Sequence[tuple[str, ...]], longest: int) -> list[list["Encoding"]]:
+def windows_of(
+    tokenizer: "Tokenizer | None", pairs: Sequence[tuple[str, ...]], longest: int, route: Route
+) -> list[list["Encoding"]]:
     """Each question with overlapping parts of its context."""
-    return [[first, *first.overflowing] for first in encode(tokenizer, pairs, *_window(longest))]
+    return [[first, *first.overflowing] for first in encode(tokenizer, pairs, *window_of(longest), route=route)]
 
 
 def _spans(
@@ -71,7 +75,7 @@ def _word_at(encoding: "Encoding", token: int) -> tuple[int, int]:
     return (word is not None and encoding.word_to_chars(word, 1)) or encoding.offsets[token]
 
 
-def best_span(context: str, windows: Iterable[tuple["Encoding", Row]]) -> Span:
+def best_span(context: str, windows: Windows) -> Span:
     """As transformers' pipeline chooses: spans grow to whole words, and those with the same text add up."""
     places: dict[str, tuple[int, int]] = {}
     scores: defaultdict[str, float] = defaultdict(float)
@@ -90,7 +94,7 @@ def best_span(context: str, windows: Iterable[tuple["Encoding", Row]]) -> Span:
     return Span(context[start:end], start, end, scores[best], abstaining > scores[best])
 
 
-def squad_answer(context: str, windows: Iterable[tuple["Encoding", Row]], may_abstain: bool) -> str:
+def squad_answer(context: str, windows: Windows, may_abstain: bool) -> str:
     """As published SQuAD scores choose: the one span with the highest logits."""
     best, answer, abstaining = -math.inf, "", math.inf
     for encoding, (starts, ends) in windows:

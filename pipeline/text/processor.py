@@ -1,0 +1,191 @@
+"""Follows a model's text record: from texts to batches of inputs, and from their outputs to answers."""
+
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pipeline.artifact.loading import Artifact
+from pipeline.artifact.record import DEFAULT, DOCUMENT, POOLING_MASK, QUERY, Record, Route, Task
+from pipeline.plugins.dtypes import Arrays
+from pipeline.plugins.errors import BertfuseError
+from pipeline.text import modules, squad, tasks
+from pipeline.text.batches import Batch, batches_of, encode, require_whole_overflow, rows_of, were_cut
+from pipeline.text.examples import Example
+from pipeline.text.runner import longest_sequence
+from pipeline.text.tasks import Answer
+
+if TYPE_CHECKING:
+    from tokenizers import Encoding
+
+Run = Callable[[Arrays], Arrays]
+Texts = Sequence[tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class Request:
+    """What one call does with each of its texts."""
+
+    route: Route
+    prompt: str
+    longest: int  # tokens
+    prompt_length: int  # the tokens that pooling may leave out
+
+
+@dataclass(frozen=True)
+class Prepared:
+    request: Request
+    texts: Texts
+    windows: list[list["Encoding"]]  # each text's encodings, if its answer needs them
+    batches: list[Batch]
+    cut: list[bool]
+
+
+def _route(record: Record, name: str | None) -> Route:
+    known = [each for each in dict.fromkeys([QUERY, DOCUMENT, *record.prompts, *record.routes]) if each]
+    if name is not None and name not in known:
+        raise BertfuseError(f"the model has no prompt named {name!r}: choose from {', '.join(known)}")
+    if (route := record.routes.get(name or DEFAULT, record.routes.get(DEFAULT))) is None:
+        raise BertfuseError(
+            f"the model has no default route: give one of {', '.join(record.routes)} as the prompt name"
+        )
+    return route
+
+
+def longest_text(target: Artifact, prompt_name: str | None = None) -> int:
+    """In tokens: the least of the engine's limit, the model's and its tokenizer's."""
+    return longest_sequence(target, _route(target.record(), prompt_name).max_length)
+
+
+class Processor:
+    """It may be shared between threads."""
+
+    def __init__(self, target: Artifact) -> None:
+        require_whole_overflow()
+        self.record, self._signature = target.record(), target.signature
+        self._tokenizer, self._tokenizing = target.tokenizer(), threading.Lock()
+        self._longest = {n: longest_sequence(target, n) for n in {r.max_length for r in self.record.routes.values()}}
+        self.longest = max(self._longest.values())  # of any route
+        self._pools_by_mask = any(each.name == POOLING_MASK for each in self._signature.inputs)
+        self._named: dict[str | None, Request] = {}
+
+    def request(self, prompt_name: str | None = None, prompt: str | None = None) -> Request:
+        """The name chooses the route, and the prompt too unless one is given."""
+        if not isinstance(prompt_name, str | None) or not isinstance(prompt, str | None):
+            raise BertfuseError("prompt and prompt_name each take one string")
+        if prompt is not None:
+            return self._request(_route(self.record, prompt_name), Example("the prompt", (prompt,)).texts[0])
+        if prompt_name not in self._named:
+            route = _route(self.record, prompt_name)
+            self._named[prompt_name] = self._request(route, self.record.prompts.get(prompt_name or "", route.prompt))
+        return self._named[prompt_name]
+
+    def _request(self, route: Route, prompt: str) -> Request:
+        longest, prompt_length = self._longest[route.max_length], 0
+        if prompt and self.record.task in (Task.ENTITIES, Task.SPAN):
+            raise BertfuseError(f"a model for {self.record.task.value} takes no prompt")
+        if route.expansion and longest < min(route.expansion.length, route.max_length or route.expansion.length):
+            raise BertfuseError(
+                f"the model fills queries up to {route.expansion.length} tokens, but this engine ends at {longest}: "
+                "build it with a larger -s"
+            )
+        if prompt and (self._pools_by_mask or not all(module.include_prompt for module in route.modules)):
+            with self._tokenizing:
+                (alone,) = encode(self._tokenizer, [(prompt,)], self.longest, route=route)
+            prompt_length = len(alone) - sum(alone.special_tokens_mask[-1:])
+        return Request(route, prompt, longest, prompt_length)
+
+    def require_fit(self, example: Example, request: Request) -> None:
+        """Of a pair, or a text that may be half of one."""
+        if self.record.needs_pairs and len(example.texts) == 1:
+            raise BertfuseError(
+                f"{example.where} is a single text, but a reranker or other cross-encoder scores pairs: "
+                "give each text with its query, by --query, by --pair-column or as (query, text)"
+            )
+        if self.record.task is Task.SPAN and len(example.texts) == 2:
+            with self._tokenizing:
+                squad.require_short_question(self._tokenizer, example, request.longest)
+
+    def encodings(self, texts: Texts, request: Request) -> tuple[list["Encoding"], list[bool]]:
+        """One for each text, and whether that was cut."""
+        route, offsets = request.route, self.record.task is Task.ENTITIES
+        if self.record.drops_empty_pair and self.record.task.texts_taken is None:
+            texts = [text if text[-1] else text[:1] for text in texts]
+        if request.prompt:
+            texts = [(request.prompt + text[0], *text[1:]) for text in texts]
+        with self._tokenizing:
+            encodings = encode(self._tokenizer, texts, request.longest, offsets=offsets, route=route)
+        cut = were_cut(encodings, request.longest)
+        if route.expansion:
+            for encoding in encodings:
+                encoding.pad(route.expansion.length, pad_id=route.expansion.token_id)
+        return encodings, cut
+
+    def prepare(self, texts: Texts, request: Request, profiles: Sequence[Sequence[int]]) -> Prepared:
+        route, task = request.route, self.record.task
+        if task is Task.SPAN:
+            with self._tokenizing:
+                windows = squad.windows_of(self._tokenizer, texts, request.longest, route)
+            encodings, cut = [*itertools.chain(*windows)], [False] * len(texts)
+        else:
+            encodings, cut = self.encodings(texts, request)
+            by_token = task in (Task.ENTITIES, Task.MULTI_VECTOR) or route.token_weights
+            windows = [[each] for each in encodings] if by_token else []
+        run_encodings = [] if route.token_weights else encodings
+        batches = batches_of(self._signature, profiles, run_encodings, route, request.prompt_length)
+        return Prepared(request, texts, windows, batches, cut)
+
+    def outputs(self, prepared: Prepared, run: Run) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each batch, the indices of its texts and their rows of the route's output."""
+        request = prepared.request
+        for batch in prepared.batches:
+            rows = run(batch.feeds)[request.route.output][: len(batch.indices)]
+            if request.route.modules:
+                rows = modules.apply(request.route.modules, rows, batch.lengths, request.prompt_length)
+            yield batch.indices, rows[:, : self.record.truncate_dim] if self.record.task is Task.EMBEDDING else rows
+
+    def table(self, prepared: Prepared, run: Run) -> np.ndarray:
+        """An output that has one vector for each text, in their order."""
+        table = np.empty((0, 0), np.float32)
+        for indices, rows in self.outputs(prepared, run):
+            if not len(table):  # exports need not declare the width
+                table = np.empty((len(prepared.texts), rows.shape[1]), rows.dtype)
+            table[indices] = rows
+        return table
+
+    def span_logits(self, prepared: Prepared, run: Run) -> Iterator[tuple[str, squad.Windows]]:
+        """Each context with its windows and their logits."""
+        rows = iter(rows_of(run, self._signature.outputs, prepared.batches))
+        for (_, context), windows in zip(prepared.texts, prepared.windows, strict=True):
+            yield context, [(window, next(rows)) for window in windows]
+
+    def _answer(self, prepared: Prepared, index: int, row: np.ndarray) -> Answer:
+        if self.record.task is Task.SPARSE:
+            return tasks.sparse(row, prepared.request.route)
+        (encoding,) = prepared.windows[index]
+        if self.record.task is Task.MULTI_VECTOR:
+            return tasks.token_vectors(row, encoding.ids, prepared.request.route, self.record.truncate_dim)
+        return tasks.entities(row, self.record.labels, prepared.texts[index][0], encoding)
+
+    def answers(self, prepared: Prepared, run: Run) -> list[Answer]:
+        route = prepared.request.route
+        if route.token_weights:
+            return [tasks.weighted_tokens(each.ids, route.token_weights.values, route) for (each,) in prepared.windows]
+        match self.record.task:
+            case Task.EMBEDDING:
+                return [{"embedding": vector} for vector in self.table(prepared, run)]
+            case Task.SCORE:
+                return tasks.scores(self.table(prepared, run), self.record)
+            case Task.LABEL:
+                return tasks.classes(self.table(prepared, run), self.record)
+            case Task.SPAN:
+                return [asdict(squad.best_span(*each)) for each in self.span_logits(prepared, run)]
+        answers = {  # batch by batch, since these outputs are far larger than their answers
+            index: self._answer(prepared, index, row)
+            for indices, rows in self.outputs(prepared, run)
+            for index, row in zip(indices.tolist(), rows, strict=True)
+        }
+        return [answers[index] for index in range(len(answers))]
