@@ -143,7 +143,7 @@ def test_stock_polygraphy_commands_of_the_docs(bert_onnx, tmp_path):
     assert "is off by" in done.stdout
 
 
-def test_page_of_an_engine_that_passes(bert_engine, bert_onnx, tmp_path):
+def test_page_of_an_engine_that_passes(bert_engine, bert_folder, bert_onnx, tmp_path):
     report = validate(bert_engine, page=tmp_path / "page.html")
     assert len(report.layers) > 8
     assert all(0 < layer.share_of_limit < 1 for layer in report.layers)
@@ -151,6 +151,7 @@ def test_page_of_an_engine_that_passes(bert_engine, bert_onnx, tmp_path):
     assert all(part in page for part in (">passed</span>", "data:image/svg+xml", "l1_output_dense_bias"))
     assert "The limit: cosine similarity 0.999 for each token and text." in page
     assert f"{bert_onnx.parent.name}/model.onnx</code>" in page
+    assert f"<strong>{bert_folder.name}</strong>" in page
     assert "http" not in page
 
 

@@ -15,7 +15,8 @@ from pipeline.artifact import record, tokenizer
 from pipeline.artifact.loading import Artifact
 from pipeline.artifact.saving import require_onnx_target, save_model
 from pipeline.artifact.signature import Signature
-from pipeline.console import say
+from pipeline.artifact.source import MODEL_NAME
+from pipeline.console import printable, say
 from pipeline.importers import checkpoints, huggingface
 from pipeline.importers.loaded import Loaded, Traceable
 from pipeline.passes.io.reading import read_model
@@ -106,6 +107,7 @@ def write_export(name: str, output: Path, settings: Settings) -> None:
         model.metadata = loaded.tokenizer | ({record.KEY: record.as_json(loaded.record)} if loaded.record else {})
         _check(model, loaded, output)
         trained.store(model, ranges)
+        model.metadata[MODEL_NAME] = printable(Path(name).resolve().name if Path(name).exists() else name)
         save_model(model, output)
 
 

@@ -39,7 +39,7 @@ def runner_of(target: Artifact, longest: int, device: int = 0) -> Iterator[Runne
     if target.manifest is None:
         yield on_cpu("onnxruntime on the CPU", as_reference(target.model), longest, optimise=True)
     elif obstacle := target.why_not_runnable():
-        name = f"the engine's reference bodies on the CPU, since {obstacle}"
+        name = f"a CPU simulation of the engine, since {obstacle}"
         yield on_cpu(name, as_reference(target.model), longest)
     else:
         with Session(target, device) as session:
