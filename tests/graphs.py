@@ -19,6 +19,7 @@ from pipeline.plugins.dtypes import EIGHT_BITS, PRECISIONS
 from pipeline.plugins.launches import tiles
 from pipeline.plugins.launches.attaching import attach_kernels
 from pipeline.plugins.native import host, library
+from pipeline.plugins.ops.attention import rotary_table
 from pipeline.runtime import cuda
 from pipeline.runtime.executor import Executor
 
@@ -45,29 +46,70 @@ class Builder:
         self.nodes.append(node)
         return feeding(node, f"{node.op}{next(self._count)}", np.float32, list(shape))
 
-    def norm(self, width):
-        return {"gamma": self.weight(width, around=1), "beta": self.weight(width)}
+    def norm(self, width, kind="layer"):
+        return {"gamma": self.weight(width, around=1), "beta": self.weight(width), "norm": kind}
 
-    def fc(self, x, width, activation="none", gain=1.0):
-        kernel = self.weight(width, x.shape[-1], scale=gain * x.shape[-1] ** -0.5)
-        return self.add(
-            ops.FC(x=x, kernel=kernel, bias=self.weight(width), activation=activation), *x.shape[:-1], width
-        )
+    def normalised(self, x, kind="layer"):
+        return self.add(ops.FinishNorm(x=x, **self.norm(x.shape[-1], kind), epsilon=1e-6), *x.shape)
+
+    def fc(self, x, width, activation="none", gain=1.0, gated=False):
+        rows = width * (1 + gated)
+        kernel = self.weight(rows, x.shape[-1], scale=gain * x.shape[-1] ** -0.5)
+        node = ops.FC(x=x, kernel=kernel, bias=self.weight(rows), activation=activation, gated=int(gated))
+        return self.add(node, *x.shape[:-1], width)
+
+    def rotary(self, head_size, longest=512, theta=10000.0):
+        angles = np.arange(longest)[:, None] * theta ** -(np.arange(0, head_size, 2) / head_size)
+        return self.constant(rotary_table(np.cos(angles), np.sin(angles)))
+
+    def head_norm(self, head_size):
+        gammas = {role: self.weight(head_size, around=1) for role in ("query_gamma", "key_gamma")}
+        return {**gammas, "head_epsilon": 1e-6}
+
+    def position_terms(self, heads, head_size, longest=512, buckets=16):
+        """DeBERTa's: a bucket for each near distance, and shared ones further off."""
+        distance = np.arange(1 - longest, longest)
+        bucket = np.clip(buckets // 2 - np.sign(distance) * np.round(2 * np.log1p(abs(distance))), 0, buckets - 1)
+        terms = {r: self.weight(heads, buckets, head_size, scale=0.7) for r in ("position_keys", "position_queries")}
+        return {**terms, "distance_buckets": gs.Constant(f"weight{next(self._count)}", bucket.astype(np.int32))}
+
+    def attention(self, x, heads, mask, head_size=None, **more):
+        """With its projection. `more` is the op's other operands and attributes."""
+        size = head_size or x.shape[-1] // heads
+        qkv = self.fc(x, (heads + 2 * (more.get("num_kv_heads") or heads)) * size, gain=1.3)
+        node = ops.QKVToContext(qkv=qkv, mask=mask, num_heads=heads, scale=size**-0.5, **more)
+        return self.add(node, *x.shape[:-1], heads * size)
+
+    def words(self, width, words=WORDS, kind=None, **more):
+        """Embeddings with no position table, and no norm unless its kind is given."""
+        table = {"input_ids": self.input("input_ids"), "word_embeddings": self.weight(words, width)}
+        node = ops.EmbLayerNorm(**table, **self.norm(width, kind), **more) if kind else ops.Embedding(**table, **more)
+        return self.add(node, None, None, width)
+
+    def pre_norm_layer(
+        self, x, heads, mask, kind="layer", activation="gelu", gated=True, wider=2, bare=False, both_sides=False, **more
+    ):
+        """A `bare` layer has no norm before its attention. Gemma's has norms on `both_sides` of each block."""
+
+        def added(branch, skip):
+            return self.add(
+                ops.Residual(x=self.normalised(branch, kind) if both_sides else branch, skip=skip), *x.shape
+            )
+
+        width = x.shape[-1]
+        context = self.attention(x if bare else self.normalised(x, kind), heads, mask, **more)
+        x = added(self.fc(context, width, gain=0.5), x)
+        return added(self.fc(self.fc(self.normalised(x, kind), wider * width, activation, gated=gated), width), x)
 
     def embedding(self, width, longest=512, words=WORDS, **more):
         tables = {"word_embeddings": self.weight(words, width), "position_embeddings": self.weight(longest, width)}
         node = ops.EmbLayerNorm(input_ids=self.input("input_ids"), **tables, **self.norm(width), **more)
         return self.add(node, None, None, width)
 
-    def layer(self, x, heads, mask, activation="gelu", wider=4, **more):
-        width = x.shape[-1]
-        scale = (width // heads) ** -0.5
-        attention = ops.QKVToContext(
-            qkv=self.fc(x, 3 * width, gain=1.3), mask=mask, num_heads=heads, scale=scale, **more
-        )
-        context = self.add(attention, *x.shape)
+    def layer(self, x, heads, mask, activation="gelu", wider=4, gated=False, **more):
+        width, context = x.shape[-1], self.attention(x, heads, mask, **more)
         x = self.add(ops.SkipLayerNorm(x=self.fc(context, width, gain=0.5), skip=x, **self.norm(width)), *x.shape)
-        down = self.fc(self.fc(x, wider * width, activation), width)
+        down = self.fc(self.fc(x, wider * width, activation, gated=gated), width)
         return self.add(ops.SkipLayerNorm(x=down, skip=x, **self.norm(width)), *x.shape)
 
     def pool(self, x, mode, mask=None):
@@ -88,6 +130,42 @@ def encoder(width=64, heads=2, layers=1, words=WORDS, **layer):
     for _ in range(layers):
         x = b.layer(x, heads, mask, **layer)
     return b.model(hidden=x, pooled=b.fc(b.pool(x, "first"), width, "tanh"))
+
+
+FAMILIES = ("modernbert", "nomic", "megatron", "qwen", "gemma", "deberta")
+
+
+def family(name, width=64, heads=2, layers=2, head_size=None, longest=512, reach=3, words=WORDS):
+    """Hidden states and a pooled vector, from the parts that a family of models is made of."""
+    b, size = Builder(), head_size or width // heads
+    rotary, window = b.rotary(size, longest), {"reach_back": reach, "reach_ahead": reach}
+    if name in ("megatron", "deberta"):
+        table = {"position_embeddings": b.weight(longest, width)} if name == "megatron" else {"kind": "layer"}
+        x = b.words(width, words, **table)
+    else:
+        kind = "layer" if name in ("modernbert", "nomic") else None
+        x = b.words(width, words, kind, word_scale=8.0 if name == "gemma" else 1.0)
+    mask = b.input("attention_mask")
+    for index in range(layers):
+        common = {"x": x, "heads": heads, "mask": mask, "head_size": size}
+        llama = {**common, "kind": "rms", "rotary": rotary, "num_kv_heads": max(heads // 2, 1), **b.head_norm(size)}
+        local = window if index % 2 else {}
+        match name:
+            case "modernbert":
+                x = b.pre_norm_layer(**common, bare=index == 0, rotary=rotary, **local)
+            case "nomic":
+                x = b.layer(**common, activation="silu", wider=2, gated=True, rotary=rotary)
+            case "megatron":
+                x = b.pre_norm_layer(**common, gated=False)
+            case "qwen":
+                x = b.pre_norm_layer(**llama, activation="silu", reach_ahead=0)
+            case "gemma":
+                x = b.pre_norm_layer(**llama, activation="gelu_tanh", both_sides=True, **local)
+            case "deberta":
+                x = b.layer(**common, **b.position_terms(heads, size, longest))
+    if name not in ("nomic", "deberta"):
+        x = b.normalised(x, "rms" if name in ("qwen", "gemma") else "layer")
+    return b.model(hidden=x, pooled=b.pool(x, "last_real" if name == "qwen" else "mean", mask))
 
 
 def feeds_for(mask, seed=0):

@@ -82,10 +82,12 @@ def tidy(graph: gs.Graph) -> None:
 
 
 def longest_sequence(graph: gs.Graph) -> int | None:
-    """The length that the position table allows, if the embeddings are fused."""
+    """The length that the fused nodes' tables by position allow, if they have any."""
     lengths = []
     for node in graph.nodes:
         if node.outputs and ops.is_plugin(node) and "position_embeddings" in ops.operands(node):
             skipped = node.attrs["position_offset"] + (node.attrs["positions"] == "ids")
             lengths.append(ops.operands(node)["position_embeddings"].shape[0] - skipped)
+        elif node.outputs and ops.is_plugin(node) and ops.of(node).attends and (most := ops.attention.longest(node)):
+            lengths.append(most)
     return min(lengths, default=None)

@@ -89,7 +89,7 @@ def any_of(kinds: Sequence[str], *inputs: Pattern) -> Pattern:
 
     def fits(tensor: gs.Tensor, known: Bindings) -> Iterator[Bindings]:
         node = producer(tensor)
-        if node is None or node.op not in kinds or (node.domain or "") != ops.DOMAIN * (node.op in ops.DECLARED):
+        if node is None or node.op not in kinds or (node.domain or "") != ops.DOMAIN * (node.op in ops.OPS):
             return
         yield from _fit_all(inputs, list(node.inputs), known)
         if node.op in _COMMUTATIVE and inputs:

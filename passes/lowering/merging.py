@@ -15,7 +15,7 @@ from pipeline.plugins.plan import next_power_of_two
 
 
 def absorbable(fc: gs.Node, graph: gs.Graph) -> bool:
-    return is_used_once(graph, fc.outputs[0]) and fc.attrs["activation"] == "none"
+    return is_used_once(graph, fc.outputs[0]) and fc.attrs["activation"] == "none" and not fc.attrs["gated"]
 
 
 @rule(op.QKVToContext(op.FC().named("fc")).named("node"))

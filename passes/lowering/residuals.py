@@ -2,8 +2,9 @@
 
 import onnx_graphsurgeon as gs
 
+from pipeline.passes.ir.graph import is_used_once
 from pipeline.passes.ir.match import op
-from pipeline.passes.ir.rewrite import feeding, rule
+from pipeline.passes.ir.rewrite import feeding, require, rule
 from pipeline.plugins import ops
 from pipeline.plugins.ops.norms import Norm
 
@@ -19,8 +20,9 @@ def separate(node: gs.Node, y: gs.Variable) -> gs.Node:
 
 
 @rule(op.FinishNorm(op.Residual().named("residual")).named("norm"))
-def rejoin(residual: gs.Node, norm: gs.Node) -> gs.Node:
+def rejoin(residual: gs.Node, norm: gs.Node, graph: gs.Graph) -> gs.Node:
     """A residual that no GEMM took shares its norm's kernel."""
+    require(is_used_once(graph, residual.outputs[0]), "the sum has other readers")
     node = ops.SkipLayerNorm(**ops.operands(residual), **Norm.of(norm).arguments)
     node.name = residual.name
     return node

@@ -1,5 +1,6 @@
 """Every plugin op, declared once. Nodes, ONNX functions, the library's creators and the traits come from here."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import onnx_graphsurgeon as gs
 
 from pipeline.plugins.dtypes import FLOAT8, INT8
 from pipeline.plugins.ops import attention, bodies, norms
-from pipeline.plugins.ops.traits import DOMAIN, Attribute, Holds, Op, Output, Reads, holding, operands
+from pipeline.plugins.ops.traits import DOMAIN, Attribute, Attributes, Holds, Op, Output, Reads, holding, operands
 
 OLDEST_OPSET, OPSET_WITH_FP8 = 18, 19
 # Bump this when the layout of a saved plan changes (encoding.py, csrc/plan.cpp).
@@ -24,7 +25,7 @@ def _row_fits(node: gs.Node) -> str | None:
 _X, _SKIP = holding(Holds.DATA, "x"), holding(Holds.DATA, "skip")
 _LINEAR = [*_X, *holding(Holds.WEIGHTS, "kernel bias")]
 _NORM_WEIGHTS = holding(Holds.WEIGHTS, "gamma beta")
-_ACTIVATION = {"activation": Attribute("none", bodies.ACTIVATIONS)}
+_ACTIVATION = {"activation": Attribute("none", bodies.ACTIVATIONS), "gated": Attribute(0, added_later=True)}
 
 # Only `build` gives a node these, and an op that declares them takes part in the pass that is named.
 _LAYOUT = holding(Holds.LAYOUT, "layout?")  # packing
@@ -36,25 +37,60 @@ _WRITES_8_BITS = holding(Holds.WEIGHTS, "y_scale? y_scale_zero_point?")
 _GIVES_RESULTS = {"spreads_nan": Attribute()}  # see kernels/common/spreading.py
 _OF_BUILT_GEMM = [*_READS_8_BITS, *_WRITES_8_BITS, *_UPCOMING, *_LAYOUT]
 
+_LOOKUPS = [
+    *holding(Holds.IDS, "input_ids"),
+    *holding(Holds.BROADCAST_IDS, "token_type_ids? position_ids?"),
+    *holding(Holds.WEIGHTS, "word_embeddings position_embeddings? token_type_embeddings?"),
+]
+_LOOKUP_ATTRIBUTES = {
+    "positions": Attribute("sequence", bodies.POSITIONS),
+    "position_offset": Attribute(0),
+    "word_scale": Attribute(1.0, added_later=True),
+}
+
+
+def _pool_reads(attributes: Attributes) -> Reads:
+    if attributes["mode"] == "first":
+        return Reads.FIRST_TOKEN
+    return Reads.CHOSEN_TOKEN if attributes["mode"] in bodies.CHOICES else Reads.UNMASKED_TOKENS
+
+
+def _unless(supported: Callable[[gs.Node], bool], reason: str) -> Callable[[gs.Node], str | None]:
+    return lambda node: None if supported(node) else reason
+
+
+def _norm_limit(node: gs.Node) -> str | None:
+    plain = node.attrs["norm"] == "layer" and node.attrs.get("word_scale", 1) == 1
+    whole = not of(node).embeds or "position_embeddings" in operands(node)
+    return _row_fits(node) if plain and whole else "its norm or embeddings are of a new kind"
+
+
+def _fc_limit(node: gs.Node) -> str | None:
+    if node.attrs["gated"]:
+        return "it has a gate"
+    return "its activation is of a new kind" if node.attrs["activation"] in ("silu", "log1p_relu") else None
+
+
 # The ops of a fused file.
 EmbLayerNorm = Op(
     "EmbLayerNorm",
-    [
-        *holding(Holds.IDS, "input_ids"),
-        *holding(Holds.BROADCAST_IDS, "token_type_ids? position_ids?"),
-        *holding(Holds.WEIGHTS, "word_embeddings position_embeddings token_type_embeddings?"),
-        *_NORM_WEIGHTS,
-        *_WRITES_8_BITS,
-        *_UPCOMING,
-        *_LAYOUT,
-    ],
-    {**norms.ATTRIBUTES, "positions": Attribute("sequence", bodies.POSITIONS), "position_offset": Attribute(0)},
+    [*_LOOKUPS, *_NORM_WEIGHTS, *_WRITES_8_BITS, *_UPCOMING, *_LAYOUT],
+    {**norms.ATTRIBUTES, **_LOOKUP_ATTRIBUTES},
     body=bodies.embedding,
     launch="tokens.embedding",
     reads=Reads.OWN_TOKEN,
-    limit=_row_fits,
+    limit=_norm_limit,
     normalises=True,
     writes_residual=True,
+)
+Embedding = Op(
+    "Embedding",
+    [*_LOOKUPS, *_LAYOUT],
+    _LOOKUP_ATTRIBUTES,
+    body=bodies.embedding,
+    launch="tokens.embedding",
+    reads=Reads.OWN_TOKEN,
+    limit=lambda node: "its embeddings have no norm",
 )
 QKVToContext = Op(
     "QKVToContext",
@@ -73,7 +109,26 @@ SkipLayerNorm = Op(
     body=bodies.skip_layer_norm,
     launch="tokens.norm",
     reads=Reads.OWN_TOKEN,
-    limit=_row_fits,
+    limit=_norm_limit,
+    normalises=True,
+)
+# The two halves of SkipLayerNorm, for a sum that has other readers, or a norm of something else.
+Residual = Op(
+    "Residual",
+    [*_X, *_SKIP, *_LAYOUT],
+    body=bodies.residual,
+    launch="tokens.residual",
+    reads=Reads.OWN_TOKEN,
+    limit=lambda node: "it is a residual with no norm",
+)
+FinishNorm = Op(
+    "FinishNorm",
+    [*_X, *_NORM_WEIGHTS, *_WRITES_8_BITS, *_LAYOUT],
+    {**norms.ATTRIBUTES, **_GIVES_RESULTS},
+    body=bodies.finish_norm,
+    launch="tokens.norm",
+    reads=Reads.OWN_TOKEN,
+    limit=_norm_limit,
     normalises=True,
 )
 FC = Op(
@@ -83,14 +138,16 @@ FC = Op(
     body=bodies.fc,
     launch="gemm.fc",
     reads=Reads.OWN_TOKEN,
+    limit=_fc_limit,
 )
 Pool = Op(
     "Pool",
-    [*_X, *holding(Holds.MASK, "mask?"), *_LAYOUT],
-    {"mode": Attribute("first", bodies.POOLINGS), **_GIVES_RESULTS},
+    [*_X, *holding(Holds.MASK, "mask?"), *holding(Holds.IDS, "input_ids?"), *_LAYOUT],
+    {"mode": Attribute("first", bodies.POOLINGS), "padding_id": Attribute(0, added_later=True), **_GIVES_RESULTS},
     body=bodies.pool,
     launch="tokens.pool",
-    reads=lambda attributes: Reads.FIRST_TOKEN if attributes["mode"] == "first" else Reads.UNMASKED_TOKENS,
+    reads=_pool_reads,
+    limit=_unless(lambda node: node.attrs["mode"] not in bodies.CHOICES, "it picks a token that may be padding"),
     output=Output.ROW_PER_SEQUENCE,
 )
 Normalize = Op(
@@ -133,17 +190,6 @@ Unpack = Op(
     reads=Reads.OWN_TOKEN,
     unpacks=True,
 )
-# The two halves of SkipLayerNorm. A residual always ends up in an FCSkip, or with its norm again.
-Residual = Op("Residual", [*_X, *_SKIP], body=bodies.residual, launch=None, reads=Reads.OWN_TOKEN)
-FinishNorm = Op(
-    "FinishNorm",
-    [*_X, *_NORM_WEIGHTS, *_WRITES_8_BITS, *_LAYOUT],
-    {**norms.ATTRIBUTES, **_GIVES_RESULTS},
-    body=bodies.finish_norm,
-    launch="tokens.norm",
-    reads=Reads.OWN_TOKEN,
-    normalises=True,
-)
 # A deferred norm: FCSkip gives the sum before it, and the sum's readers normalise. `norm` and `epsilon` are always
 # those of the sum that a node reads. A sum's own gamma and beta are folded into its readers, and noted for `validate`.
 FCSkip = Op(
@@ -174,8 +220,7 @@ FCQKVToContext = Op(
     attends=True,
 )
 
-DECLARED = {op.name: op for op in list(globals().values()) if isinstance(op, Op)}
-OPS = {name: op for name, op in DECLARED.items() if op.launch}  # those that a file or an engine may hold
+OPS = {op.name: op for op in list(globals().values()) if isinstance(op, Op)}
 
 
 def is_plugin(node: gs.Node, *kinds: Op) -> bool:
@@ -194,7 +239,7 @@ def layout_of(graph: gs.Graph) -> gs.Variable | None:
 
 def of(node: gs.Node) -> Op:
     """The op of a plugin node, with its traits."""
-    return DECLARED[node.op]
+    return OPS[node.op]
 
 
 def reads(node: gs.Node) -> Reads:

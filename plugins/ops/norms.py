@@ -10,17 +10,16 @@ from pipeline.plugins.ops.traits import Attribute, operands
 
 @dataclass(frozen=True)
 class NormKind:
-    onnx_op: str
     centres: bool  # whether it takes away each row's mean, and so ignores a shift of the whole row
 
 
-KINDS = {"layer": NormKind("LayerNormalization", centres=True)}
+KINDS = {"layer": NormKind(centres=True), "rms": NormKind(centres=False)}
 ATTRIBUTES = {"epsilon": Attribute(1e-12), "norm": Attribute("layer", KINDS, added_later=True)}
 
 
 @dataclass(frozen=True)
 class Norm:
-    """gamma * normalised(x) + beta, along the last axis."""
+    """gamma * normalised(x) + beta, along the last axis. A model with no beta has zeros."""
 
     kind: str
     epsilon: float

@@ -5,6 +5,7 @@ from typing import Any
 import onnx_graphsurgeon as gs
 
 from pipeline.plugins import ops
+from pipeline.plugins.ops import attention, gates
 
 # Up to 0.4.0. A plan knows its inputs by position, so the compiled kernels are not affected.
 _RENAMED_OPERANDS = {"x_grid": "x_scale_zero_point", "y_grid": "y_scale_zero_point"}
@@ -29,11 +30,27 @@ def check(node: gs.Node, opset: int) -> None:
         allowed = (gs.Constant | int | float | None) if attribute.default is None else type(attribute.default)
         if not isinstance(node.attrs.get(name), allowed):
             raise TypeError(f"its {name} is missing, or has another type")
-    if op.attends and node.attrs["num_heads"] < 1:
-        raise ValueError("it has no heads")
     if [tensor.shape is not None for tensor in node.outputs] != [True]:
         raise ValueError("it has not one output, with a shape")
+    if op.attends:
+        attention.check(node)
+    if node.attrs.get("gated") and ops.operands(node)["bias"].shape[0] % (2 * gates.BLOCK):
+        raise ValueError(f"its gate's width is not a multiple of {gates.BLOCK}")
     op.function(node.attrs, opset)
+
+
+def is_of_first_format(node: gs.Node) -> bool:
+    """Whether a release that knows only the first format of fused files would read this plugin node rightly."""
+    later = {name: each.default for name, each in ops.of(node).attributes.items() if each.added_later}
+    roles = set(ops.operands(node))
+    return (
+        not ops.is_plugin(node, ops.Embedding, ops.Residual, ops.FinishNorm)
+        and all(node.attrs[name] == default for name, default in later.items())
+        and not roles & {"query_gamma", "rotary", "distance_buckets"}
+        and ("position_embeddings" in roles or not ops.of(node).embeds)
+        and node.attrs.get("activation") not in ("silu", "log1p_relu")
+        and ops.reads(node) is not ops.Reads.CHOSEN_TOKEN
+    )
 
 
 def lasting_attributes(node: gs.Node) -> list[tuple[str, Any]]:

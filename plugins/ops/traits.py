@@ -33,6 +33,7 @@ class Reads(Enum):
 
     OWN_TOKEN = auto()  # but not on its position, so tokens may be packed or left out
     FIRST_TOKEN = auto()  # position 0, even if it is padding
+    CHOSEN_TOKEN = auto()  # one position, which depends on the length or the ids, even if it is padding
     UNMASKED_TOKENS = auto()  # of its sequence: all of them, if the node has neither mask nor layout
 
 
@@ -81,7 +82,7 @@ class Op:
     attributes: Mapping[str, Attribute] = field(default_factory=dict)
     _: KW_ONLY
     body: Callable[[Roles, Attributes], str]  # what it computes: see bodies.py
-    launch: str | None  # module.function under launches/. With None, the op exists only during lowering.
+    launch: str  # module.function under launches/
     reads: Reads | Callable[[Attributes], Reads]
     output: Output = Output.ROW_PER_TOKEN
     limit: Callable[[gs.Node], str | None] = lambda node: None  # why the kernels cannot run a node
@@ -100,7 +101,7 @@ class Op:
     @property
     def embeds(self) -> bool:
         """Whether it turns ids into data."""
-        return bool(self.roles(Holds.IDS))
+        return self.takes("word_embeddings")
 
     @property
     def is_gemm(self) -> bool:
