@@ -3,6 +3,7 @@
 A Hub name is a valid relative path, so a tiny model in a folder of that name stands in for each real one.
 """
 
+import contextlib
 import importlib.util
 import re
 import shlex
@@ -24,7 +25,7 @@ from pipeline.commands.cli import app
 from pipeline.runtime import cuda
 from pipeline.session import Session
 from pipeline.settings import DEFAULT_MODEL
-from tests import models
+from tests import models, servers
 
 ROOT = Path(__file__).parent.parent
 # Later pages use what the first two make.
@@ -34,7 +35,8 @@ SENTENCES = (ROOT / "pipeline/validation/sentences.txt").read_text(encoding="utf
 NOT_RUN = re.compile(r"^(scripts/|pip |trtexec |tritonserver |python builder\.py|python -m benchmarks\.)| --tune\b")
 NEVER = "it installs, or needs a GPU or TensorRT"
 OURS = re.compile(r"(bertfuse|python -m pipeline) ")
-HUB_NAME = re.compile(r"""compile[ (]"?([\w-]+/[\w.-]+)(?<!\.ckpt)(?<!\.onnx)["\s]""")
+HUB_NAME = re.compile(r"""(?:compile|serve)[ (]"?([\w-]+/[\w.-]+)(?<!\.ckpt)(?<!\.onnx)["\s]""")
+SERVE = re.compile(r"^bertfuse serve (.*)\n", re.MULTILINE)
 HEADS = {
     "NER": ("ForTokenClassification", {}),
     "squad": ("ForQuestionAnswering", {}),
@@ -113,14 +115,32 @@ def session_on_the_export(path):
     return Session(Path(path) / "model.onnx" if Path(path).is_dir() else path)
 
 
+class LatestServer(contextlib.ExitStack):
+    """A `serve` line starts a server on a free port, which the examples after it reach in place of port 8080."""
+
+    port = None
+
+    def started_for(self, code):
+        for arguments in SERVE.findall(code):
+            self.close()
+            self.port = self.enter_context(servers.in_process(*shlex.split(arguments, comments=True))).port
+        return re.sub(r"(127\.0\.0\.1|localhost):8080", f"127.0.0.1:{self.port}", SERVE.sub("", code))
+
+
 def test_commands_and_programs_run(tmp_path, monkeypatch):
+    def connect(self, address, original=socket.socket.connect):
+        if address != ("127.0.0.1", server.port):
+            pytest.fail(f"it connected to {address}")
+        original(self, address)
+
+    server = LatestServer()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=":")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(socket.socket, "connect", lambda _, address: pytest.fail(f"it connected to {address}"))
+    monkeypatch.setattr(socket.socket, "connect", connect)
     blocks = [block for page in PAGES for block in blocks_of(page)]
     for name in {DEFAULT_MODEL, *(name for _, code in blocks for name in HUB_NAME.findall(code))}:
         stand_in_for(name)
@@ -128,9 +148,10 @@ def test_commands_and_programs_run(tmp_path, monkeypatch):
     if cuda.why_no_gpu():
         monkeypatch.setattr(pipeline, "Session", session_on_the_export)
     outcomes = {}
-    for language, code in blocks:
-        print(code, file=sys.stderr)
-        outcomes |= run_shell(code) if language == "sh" else run_python(code)
+    with server:
+        for language, code in blocks:
+            print(code, file=sys.stderr)
+            outcomes |= (run_shell if language == "sh" else run_python)(server.started_for(code))
     assert sum(skipped is None for skipped in outcomes.values()) >= 22
     never = [example for example, skipped in outcomes.items() if skipped == NEVER]
     assert not [

@@ -210,6 +210,22 @@ def _run(
     )
 
 
+@command("serve")
+def _serve(
+    model: Annotated[str, typer.Argument(help="An engine folder, an ONNX file, a Hub name or a model folder.")],
+    host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8080,
+    api_key: Annotated[str | None, typer.Option(help="What clients must send. Default: BERTFUSE_API_KEY.")] = None,
+    max_concurrent_requests: Annotated[int | None, typer.Option(min=1, help="More get 429. Default: 512.")] = None,
+    on_ray: Annotated[bool, typer.Option("--ray", help="Run on Ray Serve: RAY_ADDRESS, or this machine.")] = False,
+    workers: Annotated[int | None, typer.Option(min=1, help="For --ray. Default: one for each GPU.")] = None,
+) -> None:
+    """Answer over HTTP, with the routes of OpenAI, Cohere and text-embeddings-inference."""
+    from pipeline.commands.serve import serve
+
+    serve(model, host, port, api_key, max_concurrent_requests, on_ray, workers)
+
+
 @command("package")
 def _package(
     target: Annotated[Path, typer.Argument(help="An engine folder or an ONNX file.")],

@@ -9,9 +9,9 @@ from typing import Any
 
 import pyarrow
 
-from pipeline.artifact import manifest
 from pipeline.artifact.loading import Artifact
 from pipeline.console import say
+from pipeline.deploy.ray_workers import fingerprint_of, require_model, workers_for
 from pipeline.plugins.errors import BertfuseError, first_line
 from pipeline.text.chunks import Chunk, chunks_of
 from pipeline.text.examples import Example
@@ -22,11 +22,6 @@ _GPU_BLOCK, _CPU_BLOCK = 16384, 512  # texts in a worker's turn: on a GPU, sever
 _MOST_ATTEMPTS = 4  # at one block
 
 Prompts = dict[str, str | None]  # the keywords of TextModel.answer_chunks
-
-
-def _fingerprint(path: Path) -> str | None:
-    named = path / manifest.NAME if path.is_dir() else path
-    return manifest.checksum(named) if named.is_file() else None
 
 
 class _Attempts:
@@ -50,8 +45,7 @@ class _Worker:
 
     def _opened(self) -> TextModel:
         if self._model is None:
-            if _fingerprint(self._path) != self._fingerprint:
-                raise BertfuseError(f"a Ray worker has no {self._path}, or another one: put the same on every node")
+            require_model(self._path, self._fingerprint)
             self._model = TextModel(self._path)
         return self._model
 
@@ -79,13 +73,7 @@ class RayModel:
     def __init__(self, ray: Any, target: Artifact, workers: int | None) -> None:
         self._ray, self._path = ray, target.path.resolve()
         self.task, self.longest_for = target.record().task, functools.partial(longest_text, target)
-        self._gpus = int(ray.cluster_resources().get("GPU", 0)) if target.manifest else 0
-        self._workers = workers or self._gpus or sum(node["Alive"] for node in ray.nodes())
-        if self._workers > (most := self._gpus or int(ray.cluster_resources().get("CPU", 0))):
-            raise BertfuseError(
-                f"the Ray cluster has {most} {'GPUs' if self._gpus else 'cores'}, too few for {self._workers} workers: "
-                "lower --workers"
-            )
+        self._workers, self._gpus = workers_for(ray, target, workers)
         self.runs_on = f"{self._workers} Ray worker{'s' * (self._workers > 1)}"
 
     def _results(
@@ -99,7 +87,7 @@ class RayModel:
         try:
             answered = data.from_arrow_refs(blocks).map(
                 _Worker,
-                fn_constructor_args=(self._path, _fingerprint(self._path), attempts, prompts),
+                fn_constructor_args=(self._path, fingerprint_of(self._path), attempts, prompts),
                 compute=data.ActorPoolStrategy(size=min(self._workers, len(blocks))),
                 **({"num_gpus": 1} if self._gpus else {"num_cpus": 1}),
             )

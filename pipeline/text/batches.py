@@ -45,6 +45,8 @@ def encode(
     try:
         tokenizer.enable_truncation(longest, stride=stride, strategy=strategy, direction=route.truncation_side)
         inputs = [text if len(text) > 1 else text[0] for text in texts]
+        if strategy == "longest_first" and any(len(text) > 1 and min(map(len, text)) > longest for text in texts):
+            return _encode_long_pairs(tokenizer, texts, longest, route)
         return encode_batch(inputs, add_special_tokens=route.add_special_tokens)
     except Exception as error:  # the library raises nothing narrower
         raise BertfuseError(f"the texts cannot be tokenised within {longest} tokens: {error}") from error
@@ -65,6 +67,28 @@ def require_whole_overflow() -> None:
             f"tokenizers {tokenizers.__version__} loses the later parts of long texts: "
             "`pip install 'tokenizers>=0.23.3,<1'`"
         )
+
+
+def _encode_long_pairs(
+    tokenizer: "Tokenizer", texts: Sequence[tuple[str, ...]], longest: int, route: Route
+) -> list["Encoding"]:
+    """The library pairs every cut-off piece of one text with every piece of the other: 1 GB for two texts of 20 kB.
+
+    So each text is first cut to just over the limit. The longer stays longer, since an odd token goes to it.
+    """
+    truncation = tokenizer.truncation
+    tokenizer.no_truncation()
+    parts = iter(tokenizer.encode_batch([part for text in texts for part in text], add_special_tokens=False))
+    tokenizer.enable_truncation(**truncation)
+    encodings = []
+    for text in texts:
+        pair = [next(parts) for _ in text]
+        least = min(map(len, pair))
+        for part, size in [(part, longest + 1 + (len(part) > least)) for part in pair]:
+            part.truncate(size + 1, direction=route.truncation_side)
+            part.truncate(size, direction=route.truncation_side)  # which drops the first cut's pieces
+        encodings.append(tokenizer.post_process(*pair, add_special_tokens=route.add_special_tokens))
+    return encodings
 
 
 def _lengths(encodings: Sequence["Encoding"]) -> np.ndarray:

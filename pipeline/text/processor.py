@@ -4,7 +4,7 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from pipeline.artifact.loading import Artifact
 from pipeline.artifact.record import DEFAULT, DOCUMENT, POOLING_MASK, QUERY, Record, Route, Task
 from pipeline.plugins.dtypes import Arrays
 from pipeline.plugins.errors import BertfuseError
-from pipeline.text import modules, squad, tasks
+from pipeline.text import modules, squad, tasks, token_ids
 from pipeline.text.batches import Batch, batches_of, encode, require_whole_overflow, rows_of, were_cut
 from pipeline.text.examples import Example
 from pipeline.text.runner import longest_sequence
@@ -42,6 +42,7 @@ class Prepared:
     windows: list[list["Encoding"]]  # each text's encodings, if its answer needs them
     batches: list[Batch]
     cut: list[bool]
+    tokens: list[int]  # of each text, in all its windows
 
 
 def _route(record: Record, name: str | None) -> Route:
@@ -63,9 +64,9 @@ def longest_text(target: Artifact, prompt_name: str | None = None) -> int:
 class Processor:
     """It may be shared between threads."""
 
-    def __init__(self, target: Artifact) -> None:
+    def __init__(self, target: Artifact, record: Record | None = None) -> None:
         require_whole_overflow()
-        self.record, self._signature = target.record(), target.signature
+        self.record, self._signature = record or target.record(), target.signature
         self._tokenizer, self._tokenizing = target.tokenizer(), threading.Lock()
         self._longest = {n: longest_sequence(target, n) for n in {r.max_length for r in self.record.routes.values()}}
         self.longest = max(self._longest.values())  # of any route
@@ -130,13 +131,40 @@ class Processor:
             with self._tokenizing:
                 windows = squad.windows_of(self._tokenizer, texts, request.longest, route)
             encodings, cut = [*itertools.chain(*windows)], [False] * len(texts)
+            tokens = [sum(map(len, each)) for each in windows]
         else:
             encodings, cut = self.encodings(texts, request)
             by_token = task in (Task.ENTITIES, Task.MULTI_VECTOR) or route.token_weights
             windows = [[each] for each in encodings] if by_token else []
+            tokens = list(map(len, encodings))
         run_encodings = [] if route.token_weights else encodings
         batches = batches_of(self._signature, profiles, run_encodings, route, request.prompt_length)
-        return Prepared(request, texts, windows, batches, cut)
+        return Prepared(request, texts, windows, batches, cut, tokens)
+
+    def prepare_ids(self, rows: list[list[int]], request: Request, profiles: Sequence[Sequence[int]]) -> Prepared:
+        """For an embedding model. The ids are whole: they get no prompt and no special tokens."""
+        route = request.route
+        with self._tokenizing:
+            (sample,) = encode(self._tokenizer, [("a",)], request.longest, route=route)
+        assert self._tokenizer
+        vocabulary = self._tokenizer.get_vocab_size()
+        encodings: list[Any] = token_ids.checked(rows, sample, vocabulary, request.longest, route.truncation_side)
+        batches = batches_of(self._signature, profiles, [] if route.token_weights else encodings, route)
+        windows, cut = [[each] for each in encodings], [len(ids) > request.longest for ids in rows]
+        return Prepared(request, [("",)] * len(rows), windows, batches, cut, list(map(len, encodings)))
+
+    def shortened(self, texts: Sequence[str], tokens: int) -> list[str]:
+        """The start of each text, up to so many tokens."""
+        with self._tokenizing:
+            bare = Route("", add_special_tokens=False)
+            encodings = encode(self._tokenizer, [(text,) for text in texts], tokens, route=bare)
+        ends = (each.offsets[-1][1] if len(each) == tokens else None for each in encodings)
+        return [text[:end] for text, end in zip(texts, ends, strict=True)]
+
+    def token_outputs(self, prepared: Prepared, run: Run, output: str) -> list[np.ndarray]:
+        """Each text's part of an output that has a vector for each token."""
+        rows = rows_of(run, [output], prepared.batches)
+        return [vectors[:tokens] for (vectors,), tokens in zip(rows, prepared.tokens, strict=True)]
 
     def outputs(self, prepared: Prepared, run: Run) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each batch, the indices of its texts and their rows of the route's output."""

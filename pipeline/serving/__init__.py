@@ -1,0 +1,1 @@
+"""Answers texts over HTTP."""
