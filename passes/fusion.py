@@ -5,10 +5,11 @@ from dataclasses import asdict
 
 import onnx_graphsurgeon as gs
 
-from pipeline.passes.fusions import attention, canonical, embedding, fc, heads, skip_layer_norm
+from pipeline.passes.fusions import attention, canonical, embedding, fc, heads, reshapes, skip_layer_norm
 from pipeline.passes.fusions.names import assign_names
 from pipeline.passes.io.structure import MAX_PLUGINS
 from pipeline.passes.ir import budget
+from pipeline.passes.ir.graph import tidy
 from pipeline.passes.ir.model import Model, weight_count
 from pipeline.passes.ir.prepare import drop_identities, prepare
 from pipeline.passes.ir.rewrite import rewrite
@@ -24,7 +25,6 @@ RECORD = "bertfuse.fusion"  # the metadata key of what `fuse` did
 LEFTOVERS = ("Softmax", "Attention", "LayerNormalization", "Sqrt")
 
 _STAGES = [
-    canonical.RULES,
     fc.RULES,
     embedding.RULES,
     attention.RULES,
@@ -85,21 +85,31 @@ def fuse_model(model: Model) -> None:
     _require_readable(model.graph, weights)
 
 
+def _canonicalise(graph: gs.Graph, probe: Probe, ledger: Ledger) -> tuple[Probe, dict[str, str]]:
+    """Returns a probe of the result, and the new names of the products that moved."""
+    rewrite(graph, [*canonical.RULES, reshapes.bias_before_split], probe=probe, ledger=ledger)
+    renamed = reshapes.unflatten_rows(graph, probe, ledger)
+    if any(tensor.name not in probe.producers for node in graph.nodes for tensor in node.outputs):
+        tidy(graph)
+        rewrite(graph, canonical.RULES, probe=(probe := Probe(graph)), ledger=ledger)
+    return probe, renamed
+
+
 def _fuse(model: Model) -> None:
     graph, ledger = model.graph, Ledger()
     prepare(graph)
     stripped = qdq.strip(graph, ledger)
     run_cost.check_probed(probe := Probe(graph))
+    probe, renamed = _canonicalise(graph, probe, ledger)
     reasons: dict[str, str] = {}
     for rules in _STAGES:
-        declined = rewrite(graph, rules, probe=probe, ledger=ledger)
-        reasons = reasons if rules is canonical.RULES else declined | reasons
+        reasons = rewrite(graph, rules, probe=probe, ledger=ledger) | reasons
     leftovers = [
         {"node": node.name or node.outputs[0].name, "op": node.op, "reason": reasons[node.outputs[0].name]}
         for node in graph.nodes
         if node.op in LEFTOVERS and node.outputs[0].name in reasons
     ]
-    ranges = trained.ranges_of_nodes(graph, probe, stripped.ranges)
+    ranges = trained.ranges_of_nodes(graph, probe, {renamed.get(n, n): each for n, each in stripped.ranges.items()})
     drop_identities(graph)
     _annotate(graph, probe)
     weights = {name: asdict(origin) for name, origin in assign_names(graph, ledger).items()}

@@ -42,8 +42,9 @@ class Encoder(nn.Module):
     def forward(self, ids, mask):
         pick, (batch, length) = self.choices.get, ids.shape
         places = pick("positions", lambda table, n: table(torch.arange(n)))(self.positions, length)
-        x = self.norms[0](self.words(ids) + places)
-        parts = self.qkv(x).chunk(3, -1) if pick("merged") else (self.q(x), self.k(x), self.v(x))
+        x = self.norms[0](self.words(pick("ids", lambda ids: ids)(ids)) + places)
+        project = pick("project", lambda layer, x: layer(x))
+        parts = self.qkv(x).chunk(3, -1) if pick("merged") else [project(each, x) for each in (self.q, self.k, self.v)]
         q, k, v = map(pick("split", lambda t: t.view(batch, length, HEADS, SIZE).transpose(1, 2)), parts)
         if pick("bmm"):
             q, k, v = (t.reshape(batch * HEADS, length, SIZE) for t in (q, k, v))
@@ -52,10 +53,12 @@ class Encoder(nn.Module):
         shares = pick("shares", lambda s: s.softmax(-1))(scores)
         context = (shares.view(-1, length, length) if pick("bmm") else shares) @ v
         merge = pick("merge", lambda c: c.transpose(1, 2))
-        context = merge(context.view(batch, HEADS, length, SIZE)).reshape(batch, length, WIDTH)
-        x = pick("norm", lambda norm, a, b: norm(a + b))(self.norms[1], self.out(context), x)
-        linear = self.up(x)
-        x = self.norms[2](x + self.down(pick("activation", functional.gelu)(linear)))
+        tokens = (batch * length,) if pick("flat") else (batch, length)
+        context = merge(context.view(batch, HEADS, length, SIZE)).reshape(*tokens, WIDTH)
+        restore = (lambda rows: rows.view(batch, length, WIDTH)) if pick("flat") else (lambda rows: rows)
+        x = pick("norm", lambda norm, a, b: norm(a + b))(self.norms[1], restore(self.out(context)), x)
+        linear = self.up(x.flatten(0, 1) if pick("flat") else x)
+        x = self.norms[2](x + restore(self.down(pick("activation", functional.gelu)(linear))))
         inner = {"linear": linear, "q": parts[0], "shares": shares, "context": context}
         return pick("head", lambda x, mask: x)(x, mask), *([inner[pick("expose")]] if pick("expose") else [])
 

@@ -53,7 +53,24 @@ def node_named(graph, name):
     return next(node for node in graph.nodes if node.name == name)
 
 
+def keras_norm(norm, a, b):
+    centred = (x := a + b) - x.mean(-1, keepdim=True)
+    variance = (centred * centred).mean(-1, keepdim=True) - centred.mean(-1, keepdim=True) ** 2
+    return centred * ((torch.maximum(variance, torch.tensor(0.0)) + 1e-12).rsqrt() * norm.weight) + norm.bias
+
+
+def keras_ids(ids):
+    negative = ids.float() < 0
+    return negative.long() * (ids + spellings.WORDS) + ids * (~negative).long()
+
+
 SPELLINGS = {
+    "rows flattened for Gemm": {"flat": True, "project": lambda layer, x: layer(x.reshape(-1, WIDTH))},
+    "Keras": {
+        "ids": keras_ids,
+        "norm": keras_norm,
+        "project": lambda layer, x: (x @ layer.weight.T).view(*x.shape[:2], HEADS, SIZE) + layer.bias.view(HEADS, SIZE),
+    },
     "plain": {},
     "opset 11": {"opset": 11},
     "opset 20": {"opset": 20},

@@ -127,7 +127,7 @@ def test_costly_graph_is_refused_within_4_gb(make, said, tmp_path):
     def limit():
         resource.setrlimit(resource.RLIMIT_DATA, (4 * 10**9, 4 * 10**9))
 
-    shorter = "from pipeline.passes import cost; run_cost.TRIAL_SECONDS = 2; " if "loop" in said else ""
+    shorter = "from pipeline.passes.limits import run_cost; run_cost.TRIAL_SECONDS = 2; " if "loop" in said else ""
     program = f"{shorter}from pipeline.commands.cli import main; main()"
     command = [sys.executable, "-c", program, "fuse", saved(make(), tmp_path), "-o", tmp_path / "fused.onnx"]
     done = subprocess.run(command, capture_output=True, text=True, preexec_fn=limit, timeout=300)
@@ -271,6 +271,9 @@ def fused(bert_onnx, tmp_path):
         ("FC", "operands", "x,kernel,bias) => (y) { y = Identity(x) } #"),
         ("FC", "operands", "x,kernel,weights"),
         ("FC", "activation", "exp"),
+        ("FC", "activation", "silu2"),
+        ("Pool", "mode", "median"),
+        ("EmbLayerNorm", "positions", "reversed"),
         ("EmbLayerNorm", "positions", "import os"),
         ("EmbLayerNorm", "epsilon", "1e-5"),
         ("QKVToContext", "num_heads", 0),
@@ -281,6 +284,58 @@ def test_plugin_attribute_cannot_carry_code(op, name, value, fused, tmp_path):
     next(each for each in node.attribute if each.name == name).CopyFrom(onnx.helper.make_attribute(name, value))
     with pytest.raises(BertfuseError, match=f"is not a {op} node that this release knows"):
         read_model(saved(fused, tmp_path))
+
+
+def replaced(change):
+    def damage(tensor):
+        tensor.CopyFrom(onnx.numpy_helper.from_array(change(onnx.numpy_helper.to_array(tensor)), tensor.name))
+
+    return damage
+
+
+DAMAGE = {
+    "a column short": replaced(lambda values: values[..., :-1]),
+    "one column": replaced(lambda values: values[..., :1]),
+    "another rank": replaced(lambda values: values[None]),
+    "float16": replaced(lambda values: values.astype(np.float16)),
+    "int32": replaced(lambda values: values.astype(np.int32)),
+    "data cut short": lambda tensor: setattr(tensor, "raw_data", tensor.raw_data[:-4]),
+    "type changed under its data": lambda tensor: setattr(tensor, "data_type", onnx.TensorProto.DOUBLE),
+}
+
+
+def with_damaged(name, damage, model, folder):
+    (copy := onnx.ModelProto()).CopyFrom(model)
+    damage(next(tensor for tensor in copy.graph.initializer if tensor.name == name))
+    return saved(copy, folder)
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_any_damaged_weight_of_a_fused_file_is_named(damage, fused, tmp_path):
+    names = [tensor.name for tensor in fused.graph.initializer]
+    assert len(names) > 30
+    for name in names:
+        with pytest.raises(BertfuseError, match=f"'{name}'"):
+            read_model(with_damaged(name, damage, fused, tmp_path))
+
+
+@pytest.mark.parametrize("reader", [*READERS, "fuse"])
+def test_every_reader_names_a_damaged_weight(reader, fused, bert_onnx, tmp_path):
+    read = READERS.get(reader, lambda path, _: fuse(path, tmp_path / "again.onnx", Settings()))
+    for name, damage in (("l1_output_dense_bias", "a column short"), ("l0_intermediate_dense_kernel", "int32")):
+        with pytest.raises(BertfuseError, match=f"the weight '{name}'.*fuse the export again"):
+            read(with_damaged(name, DAMAGE[damage], fused, tmp_path), bert_onnx)
+
+
+def test_short_relative_bias_is_named(tmp_path):
+    def by_distance(scores, ids, mask):
+        position = torch.arange(ids.shape[1])
+        return scores - (position - position[:, None]).abs() / 8
+
+    fuse(spellings.export(tmp_path / "plain.onnx", mask=by_distance), tmp_path / "fused.onnx", Settings())
+    name, model = "l0_attention_self_relative_bias", onnx.load(tmp_path / "fused.onnx")
+    with pytest.raises(BertfuseError, match=f"'{name}'.* has 197 columns"):
+        read_model(with_damaged(name, replaced(lambda table: table[:, 1:-1]), model, tmp_path))
 
 
 def test_a_files_own_plugin_bodies_never_run(fused, tmp_path):

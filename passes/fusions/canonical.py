@@ -68,30 +68,55 @@ def _square(of: Pattern) -> Pattern:
     return op.Pow(of, number(2)) | of * of
 
 
-_centred = x - op.ReduceMean(x).named("mean")
-_deviation = op.Sqrt(op.ReduceMean(_square(_centred)).named("variance") + scalar("epsilon"))
+def _mean(of: Pattern) -> Pattern:
+    return any_of(["ReduceMean", "GlobalAveragePool"], of)
+
+
+_centred = x - _mean(x).named("mean")
+_variance = _mean(_square(_centred)).named("variance")
+# Keras takes the centred values' squared mean, which is zero, from the variance.
+_keras_variance = op.Max(_variance - _square(_mean(_centred).named("rest")), number(0))
+_deviation = op.Sqrt((_variance | _keras_variance) + scalar("epsilon"))
 _inverse = op.Reciprocal(_deviation) | number(1) / _deviation
 _gain = _inverse * const("gamma")
 
 
 @rule(
-    (_centred / _deviation | _centred * _inverse) * const("gamma") + const("beta")
-    | x * _gain + (const("beta") - op.ReduceMean(x).named("mean") * _gain)  # TensorFlow's
+    ((_centred / _deviation | _centred * _inverse) * const("gamma") | _centred * _gain) + const("beta")
+    | x * _gain + (const("beta") - _mean(x).named("mean") * _gain)  # TensorFlow's
 )
 def layer_norm(
     x: gs.Tensor,
     mean: gs.Node,
     variance: gs.Node,
+    rest: gs.Node | None,
     epsilon: gs.Constant,
     gamma: gs.Constant,
     beta: gs.Constant,
     probe: Probe,
     ledger: Ledger,
 ) -> gs.Node:
-    _require_last_axis(x, [mean, variance], probe)
+    _require_last_axis(x, [mean, variance, rest or mean], probe)
     shape = probe.samples[0].shape(x)
     inputs = [x, ledger.vector(gamma, shape, "scale"), ledger.vector(beta, shape, "shift")]
     return gs.Node("LayerNormalization", attrs={"axis": -1, "epsilon": float(epsilon.values.item())}, inputs=inputs)
+
+
+_negative = op.Less(x | op.Cast(x).named("cast"), number(0))
+
+
+@rule(
+    op.Gather(const("table"), op.Cast(_negative) * (x + scalar("rows")) + x * op.Cast(op.Not(_negative))).named("node")
+)
+def index_from_the_end(
+    table: gs.Constant, x: gs.Tensor, rows: gs.Constant, cast: gs.Node | None, node: gs.Node, probe: Probe
+) -> gs.Node:
+    """Keras spells out what Gather does anyway with a negative index."""
+    require(table.shape[:1] == (rows.values.item(),) and not node.attrs.get("axis"), "it adds another number")
+    sample = probe.samples[0]
+    require(sample.type(x) == sample.type(node.inputs[1]), "it changes the shape")
+    require(cast is None or sample.type(cast.outputs[0]).dtype.kind == "f", "its cast may change the sign")
+    return gs.Node("Gather", inputs=[table, x])
 
 
 @rule(op.Shape(x))
@@ -117,4 +142,4 @@ def shape_from_inputs(x: gs.Tensor, y: gs.Variable, graph: gs.Graph, probe: Prob
     return gs.Node("Concat", attrs={"axis": 0}, inputs=parts)
 
 
-RULES = [fold_constants, drop_no_op, skip_exact_cast, sum_as_add, softmax, layer_norm]
+RULES = [fold_constants, drop_no_op, skip_exact_cast, sum_as_add, softmax, layer_norm, index_from_the_end]

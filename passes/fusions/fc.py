@@ -11,7 +11,6 @@ from pipeline.passes.ir.rewrite import Declined, require, rule
 from pipeline.passes.ir.weights import Ledger
 from pipeline.passes.probing.paths import longest_path_to
 from pipeline.passes.probing.probe import Probe
-from pipeline.passes.probing.thresholds import has_threshold
 from pipeline.plugins import ops
 
 x = var("x")
@@ -31,6 +30,11 @@ _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Neg")
 _BENDS = ("Erf", "Tanh", "Sigmoid", "Gelu", "Relu", "Max")
 
 
+def is_scaled_gemm(node: gs.Node) -> bool:
+    """Or one that transposes its data."""
+    return any(node.attrs.get(name, value) != value for name, value in (("alpha", 1), ("beta", 1), ("transA", 0)))
+
+
 def _kernel(weights: gs.Constant, transposed: bool, ledger: Ledger) -> gs.Constant:
     require(weights.values.ndim == 2 and weights.values.dtype == np.float32, "its weights are not an FP32 matrix")
     return weights if transposed else ledger.derive([weights], "transpose", np.transpose)
@@ -45,21 +49,12 @@ def matmul(x: gs.Tensor, weights: gs.Constant, probe: Probe, ledger: Ledger) -> 
 
 @rule(op.Gemm(x, const("weights")).named("node"))
 def gemm(x: gs.Tensor, weights: gs.Constant, node: gs.Node, y: gs.Variable, probe: Probe, ledger: Ledger) -> gs.Node:
-    plain = all(node.attrs.get(name, value) == value for name, value in (("alpha", 1), ("beta", 1), ("transA", 0)))
+    plain = not is_scaled_gemm(node)
     biases = [tensor for tensor in node.inputs[2:] if tensor.name]
     require(plain and not is_constant(x) and all(map(is_constant, biases)), "it is not a plain linear layer")
     shape = probe.samples[0].shape(y)
     bias = ledger.vector(biases[0], shape, "bias") if biases else ledger.zeros(shape[-1])
     return ops.FC(x=x, kernel=_kernel(weights, node.attrs.get("transB", 0), ledger), bias=bias)
-
-
-@rule(op.Reshape(op.FC(op.Reshape(x)).named("fc")))
-def unflatten(x: gs.Tensor, fc: gs.Node, y: gs.Variable, graph: gs.Graph, probe: Probe) -> gs.Node:
-    n, k = fc.inputs[1].shape
-    around = all(s.shape(x)[-1:] == (k,) and s.shape(y) == (*s.shape(x)[:-1], n) for s in probe.samples)
-    around = around and not has_threshold(probe, [y, fc.inputs[0]])
-    require(around and has_one_reader(graph, fc.outputs[0]), "the reshapes do not undo each other")
-    return ops.FC(**{**ops.arguments(fc), "x": x})
 
 
 @rule(op.FC().named("fc") + const("bias"))
@@ -93,4 +88,4 @@ def activation(y: gs.Variable, graph: gs.Graph, probe: Probe) -> gs.Node:
     raise Declined("it is not an activation that FC has")
 
 
-RULES = [matmul, gemm, unflatten, add_bias, activation]
+RULES = [matmul, gemm, add_bias, activation]

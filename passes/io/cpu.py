@@ -37,10 +37,10 @@ def open_checked(model: Model, optimise: bool = False, name: object = "the graph
         raise BertfuseError(f"onnxruntime cannot load {name}: {error}") from error
 
 
-def run_checked(session: InferenceSession, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Feeds that the model does not take are ignored."""
+def run_checked(session: InferenceSession, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Inputs that the model does not take are ignored."""
     try:
-        results = session.run(None, {each.name: feeds[each.name] for each in session.get_inputs()})
+        results = session.run(None, {each.name: inputs[each.name] for each in session.get_inputs()})
     except Exception as error:
         raise BertfuseError(f"onnxruntime could not run the model on these inputs: {error}") from error
     return {each.name: result for each, result in zip(session.get_outputs(), results, strict=True)}

@@ -11,9 +11,9 @@ import onnx.inliner
 import onnx.version_converter
 from google.protobuf.message import DecodeError
 
-from pipeline.passes.io import structure, wire
+from pipeline.passes.io import plugin_weights, structure, wire
 from pipeline.passes.io.external import DataFiles, mapped
-from pipeline.passes.ir.model import HEAVY_BYTES, Model, Weights, declare
+from pipeline.passes.ir.model import HEAVY_BYTES, Model, Weights, declare, initializers_of
 from pipeline.plugins import ops
 from pipeline.plugins.errors import BertfuseError
 from pipeline.plugins.ops.stored import check, upgrade
@@ -127,7 +127,7 @@ def read_initializers(path: Path) -> Weights:
     """All of them by name, whether or not a node reads them."""
     with _reading(path):
         skeleton, weights = _parse(path)
-        return weights | {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in skeleton.graph.initializer}
+        return weights | initializers_of(skeleton)
 
 
 def read_model(path: Path) -> Model:
@@ -149,5 +149,6 @@ def read_model(path: Path) -> Model:
             skeleton = onnx.version_converter.convert_version(skeleton, opset)
             onnx.helper.set_model_props(skeleton, metadata)
         model = Model.from_proto(skeleton, weights)
-    _upgrade_plugins(model, path)
+        _upgrade_plugins(model, path)
+        plugin_weights.check(model.graph)
     return model

@@ -18,8 +18,8 @@ MAX_RANK, MAX_SIZE = 8, 2**22  # of an input or output
 Nodes = Sequence[onnx.NodeProto]
 
 
-def at_most(found: int, limit: int, what: str) -> None:
-    if found > limit:
+def at_most(count: int, limit: int, what: str) -> None:
+    if count > limit:
         raise ValueError(f"it has more than {limit} {what}, which is the limit")
 
 
@@ -113,15 +113,15 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
 
 
 def _put_in_order(graph: onnx.GraphProto) -> None:
-    makers = {tensor.name: -1 for tensor in (*graph.input, *graph.initializer)}
+    producers = {tensor.name: -1 for tensor in (*graph.input, *graph.initializer)}
     for index, node in enumerate(graph.node):
         for name in filter(None, node.output):
-            if makers.setdefault(name, index) != index:
+            if producers.setdefault(name, index) != index:
                 raise ValueError(f"the tensor '{name}' is produced twice")
     wanted = [*(name for node in graph.node for name in node.input if name), *(each.name for each in graph.output)]
-    if missing := [name for name in wanted if name not in makers]:
+    if missing := [name for name in wanted if name not in producers]:
         raise ValueError(f"nothing produces the tensor '{missing[0]}'")
-    needs = {index: {makers.get(name, -1) for name in _reads(node)} for index, node in enumerate(graph.node)}
+    needs = {index: {producers.get(name, -1) for name in _reads(node)} for index, node in enumerate(graph.node)}
     if any(max(earlier, default=-1) >= index for index, earlier in needs.items()):
         try:
             ordered = [graph.node[index] for index in graphlib.TopologicalSorter(needs).static_order() if index >= 0]

@@ -21,15 +21,15 @@ class Pattern:
     def named(self, name: str) -> "Pattern":
         """Also binds the node that made the tensor."""
 
-        def fits(tensor: gs.Tensor, known: Bindings) -> Iterator[Bindings]:
-            return ({**found, name: producer(tensor)} for found in self.fits(tensor, known))
+        def fits(tensor: gs.Tensor, bound: Bindings) -> Iterator[Bindings]:
+            return ({**extended, name: producer(tensor)} for extended in self.fits(tensor, bound))
 
         return Pattern(fits, self.roots)
 
     def __or__(self, other: "Pattern") -> "Pattern":
-        def fits(tensor: gs.Tensor, known: Bindings) -> Iterator[Bindings]:
-            yield from self.fits(tensor, known)
-            yield from other.fits(tensor, known)
+        def fits(tensor: gs.Tensor, bound: Bindings) -> Iterator[Bindings]:
+            yield from self.fits(tensor, bound)
+            yield from other.fits(tensor, bound)
 
         return Pattern(fits, self.roots | other.roots)
 
@@ -49,9 +49,9 @@ class Pattern:
 def var(name: str, test: Callable[[gs.Tensor], bool] = lambda tensor: True) -> Pattern:
     """Any tensor. The same name twice means the same tensor."""
 
-    def fits(tensor: gs.Tensor, known: Bindings) -> Iterator[Bindings]:
-        if known.get(name, tensor) is tensor and test(tensor):
-            yield {**known, name: tensor}
+    def fits(tensor: gs.Tensor, bound: Bindings) -> Iterator[Bindings]:
+        if bound.get(name, tensor) is tensor and test(tensor):
+            yield {**bound, name: tensor}
 
     return Pattern(fits)
 
@@ -73,27 +73,29 @@ def scalar(name: str) -> Pattern:
 
 
 def number(value: float) -> Pattern:
-    return Pattern(lambda tensor, known: iter([known] * (is_scalar(tensor) and tensor.values.item() == value)))
+    return Pattern(lambda tensor, bound: iter([bound] * (is_scalar(tensor) and tensor.values.item() == value)))
 
 
-def _fit_all(patterns: Sequence[Pattern], tensors: Sequence[gs.Tensor], known: Bindings) -> Iterator[Bindings]:
+def _fit_all(patterns: Sequence[Pattern], tensors: Sequence[gs.Tensor], bound: Bindings) -> Iterator[Bindings]:
     if not patterns:
-        yield known
+        yield bound
     elif tensors:
-        for found in patterns[0].fits(tensors[0], known):
-            yield from _fit_all(patterns[1:], tensors[1:], found)
+        for extended in patterns[0].fits(tensors[0], bound):
+            yield from _fit_all(patterns[1:], tensors[1:], extended)
 
 
 def any_of(kinds: Sequence[str], *inputs: Pattern) -> Pattern:
     """A node of one of these types whose first inputs fit. Later inputs are the rule's to check."""
 
-    def fits(tensor: gs.Tensor, known: Bindings) -> Iterator[Bindings]:
+    def fits(tensor: gs.Tensor, bound: Bindings) -> Iterator[Bindings]:
         node = producer(tensor)
         if node is None or node.op not in kinds or (node.domain or "") != ops.DOMAIN * (node.op in ops.DECLARED):
             return
-        yield from _fit_all(inputs, list(node.inputs), known)
+        if node.op == "Max" and inputs and len(node.inputs) != len(inputs):  # it takes any number
+            return
+        yield from _fit_all(inputs, list(node.inputs), bound)
         if node.op in _COMMUTATIVE and inputs:
-            yield from _fit_all(inputs, list(node.inputs)[::-1], known)
+            yield from _fit_all(inputs, list(node.inputs)[::-1], bound)
 
     return Pattern(fits, frozenset(kinds))
 

@@ -31,7 +31,7 @@ class Model:
     def from_proto(skeleton: onnx.ModelProto, weights: Mapping[str, np.ndarray]) -> "Model":
         """The reverse of `to_proto`."""
         del skeleton.functions[:]
-        small = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in skeleton.graph.initializer}
+        small = initializers_of(skeleton)
         del skeleton.graph.initializer[:]
         declare(skeleton, small)
         weights = {**weights, **small}
@@ -81,7 +81,7 @@ class Model:
         return skeleton, weights
 
     def expanded(self, chosen: Callable[[gs.Node], bool] = lambda node: True) -> "Model":
-        """A copy in which the chosen plugin nodes are replaced by their reference bodies."""
+        """A copy in which the chosen plugin nodes are replaced by the standard nodes that define them."""
         skeleton, weights = self.to_proto(chosen)
         if skeleton.functions:
             try:
@@ -98,6 +98,16 @@ class Model:
 def _is_packed(values: np.ndarray) -> bool:
     """A file holds several such values in a byte, and an array one."""
     return values.dtype.name.removeprefix("u").split("_")[0] in ("int2", "int4", "float4")
+
+
+def initializers_of(skeleton: onnx.ModelProto) -> Weights:
+    weights = {}
+    for tensor in skeleton.graph.initializer:
+        try:
+            weights[tensor.name] = onnx.numpy_helper.to_array(tensor)
+        except (ValueError, TypeError, KeyError) as error:
+            raise ValueError(f"the data of the tensor '{tensor.name}' does not fit its shape and type") from error
+    return weights
 
 
 def declare(skeleton: onnx.ModelProto, weights: Mapping[str, np.ndarray]) -> None:

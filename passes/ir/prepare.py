@@ -16,13 +16,13 @@ _LITERAL_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_
 
 
 def refuse_optimised(graph: gs.Graph) -> None:
-    found = Counter(
+    foreign = Counter(
         f"{node.domain}.{node.op}" if node.domain else node.op
         for node in graph.nodes
         if node.domain not in (None, "", "ai.onnx") or node.op in _DYNAMICALLY_QUANTISED
     )
-    if found:
-        listed = ", ".join(f"{count} {name}" for name, count in found.items())
+    if foreign:
+        listed = ", ".join(f"{count} {name}" for name, count in foreign.items())
         raise BertfuseError(
             f"the model was already optimised or quantised for another runtime: it has {listed}. "
             "Give the plain export instead, or make one with `bertfuse export`"

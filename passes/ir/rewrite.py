@@ -39,7 +39,7 @@ type Result = gs.Node | gs.Tensor | Replacement
 class Rule:
     pattern: Pattern
     function: Callable[..., Result | None]
-    wants: tuple[str, ...]
+    parameters: tuple[str, ...]
 
 
 def rule(pattern: Pattern) -> Callable[[Callable[..., Result | None]], Rule]:
@@ -67,11 +67,11 @@ def _drop_unused(graph: gs.Graph, node: gs.Node | None) -> None:
             node.outputs.clear()
 
 
-def _new_nodes(node: gs.Node | None, known: set[int]) -> Iterator[gs.Node]:
-    if node is not None and id(node) not in known:
-        known.add(id(node))
+def _new_nodes(node: gs.Node | None, seen: set[int]) -> Iterator[gs.Node]:
+    if node is not None and id(node) not in seen:
+        seen.add(id(node))
         for tensor in node.inputs:
-            yield from _new_nodes(producer(tensor), known)
+            yield from _new_nodes(producer(tensor), seen)
         yield node
 
 
@@ -100,21 +100,21 @@ def rewrite(graph: gs.Graph, rules: Sequence[Rule], **tools: Any) -> dict[str, s
         budget.check_time()
         y = node.outputs[0]
         for each in (each for each in rules if node.op in each.pattern.roots):
-            for found in each.pattern.fits(y, {}):
-                offered = {**tools, **found, "y": y, "graph": graph}
+            for bindings in each.pattern.fits(y, {}):
+                offered = {**tools, **bindings, "y": y, "graph": graph}
                 try:
-                    if (result := each.function(*map(offered.get, each.wants))) is not None:
+                    if (result := each.function(*map(offered.get, each.parameters))) is not None:
                         return result
                 except Declined as reason:
                     reasons.setdefault(y.name, str(reason))
         return None
 
     for _ in range(_MAX_SWEEPS):
-        known, changed = set(map(id, graph.nodes)), False
+        seen, changed = set(map(id, graph.nodes)), False
         ordered: list[gs.Node] = []
         for node in graph.nodes:
             if node.outputs and (result := attempt(node)) is not None:
-                ordered += _new_nodes(_install(graph, node.outputs[0], result), known)
+                ordered += _new_nodes(_install(graph, node.outputs[0], result), seen)
                 changed = True
             ordered.append(node)
         graph.nodes = [node for node in ordered if node.outputs]

@@ -21,7 +21,7 @@ class Origin:
 class Ledger:
     def __init__(self) -> None:
         self._origins: dict[str, Origin] = {}
-        self._made: dict[tuple, gs.Constant] = {}
+        self._derived: dict[tuple, gs.Constant] = {}
 
     def origin(self, tensor: gs.Constant) -> Origin:
         return self._origins.get(tensor.name) or Origin((tensor.name,), COPY)
@@ -31,15 +31,15 @@ class Ledger:
     ) -> gs.Constant:
         """`compute` of the sources' values. Layers that share their weights get the same tensor back."""
         origins = tuple(map(self.origin, sources))
-        if (key := (origins, transform, detail)) not in self._made:
+        if (key := (origins, transform, detail)) not in self._derived:
             steps = [*dict.fromkeys(origin.transform for origin in origins), transform]
-            tensor = gs.Constant(f"weight@{len(self._made)}", compute(*(source.values for source in sources)))
+            tensor = gs.Constant(f"weight@{len(self._derived)}", compute(*(source.values for source in sources)))
             is_view = any(np.may_share_memory(tensor.values, source.values) for source in sources)
             require(is_view or budget.take(tensor.values.nbytes), budget.SPENT)
             names = tuple(dict.fromkeys(name for origin in origins for name in origin.sources))
             self._origins[tensor.name] = Origin(names, ", ".join(step for step in steps if step != COPY) or COPY)
-            self._made[key] = tensor
-        return self._made[key]
+            self._derived[key] = tensor
+        return self._derived[key]
 
     def zeros(self, width: int) -> gs.Constant:
         return self.derive([], "zeros", lambda: np.zeros(width, np.float32), width)

@@ -23,8 +23,8 @@ _SIGNED = (*PRODUCTS, "Conv", "LayerNormalization")  # their results have both s
 
 
 @dataclass(frozen=True)
-class Grid:
-    """The real values that a quantised tensor can stand for."""
+class Quantiser:
+    """A scale and a zero point, and how they spread over a tensor."""
 
     scale: np.ndarray
     zero: np.ndarray  # in the quantised type
@@ -32,17 +32,17 @@ class Grid:
     block: int
 
     @staticmethod
-    def of(node: gs.Node, dtype: np.dtype | None = None) -> "Grid":
+    def of(node: gs.Node, dtype: np.dtype | None = None) -> "Quantiser":
         """`dtype` is the quantised type, for a DequantizeLinear node that has no zero point to tell it."""
-        given = [tensor for tensor in node.inputs[1:] if tensor.name]
-        require(given and all(map(is_constant, given)), "its scale is not constant")
-        scale = given[0].values
+        parameters = [tensor for tensor in node.inputs[1:] if tensor.name]
+        require(parameters and all(map(is_constant, parameters)), "its scale is not constant")
+        scale = parameters[0].values
         require(scale.dtype == FLOAT32 and np.isfinite(scale).all() and (scale > 0).all(), "its scale is unusable")
         if dtype is None:
             dtype = onnx.helper.tensor_dtype_to_np_dtype(node.attrs.get("output_dtype") or onnx.TensorProto.UINT8)
-        zero = given[1].values if given[1:] else np.zeros(scale.shape, dtype)
+        zero = parameters[1].values if parameters[1:] else np.zeros(scale.shape, dtype)
         require(zero.size == scale.size > 0, "its zero point does not fit its scale")
-        return Grid(scale, zero.reshape(scale.shape), node.attrs.get("axis", 1), node.attrs.get("block_size", 0))
+        return Quantiser(scale, zero.reshape(scale.shape), node.attrs.get("axis", 1), node.attrs.get("block_size", 0))
 
     @property
     def key(self) -> tuple:
@@ -88,10 +88,12 @@ class Grid:
 @rule(op.DequantizeLinear(const("weights") | op.QuantizeLinear(const("weights")).named("first")).named("node"))
 def dequantise_weights(weights: gs.Constant, first: gs.Node | None, node: gs.Node, ledger: Ledger) -> gs.Constant:
     if first is None:
-        grid = Grid.of(node, dtype_of(weights))
-        return ledger.derive([weights], "dequantise", grid.dequantise, grid.key)
-    grid = _shared_grid(first, node)
-    return ledger.derive([weights], "quantise, dequantise", lambda v: grid.dequantise(grid.quantise(v)), grid.key)
+        quantiser = Quantiser.of(node, dtype_of(weights))
+        return ledger.derive([weights], "dequantise", quantiser.dequantise, quantiser.key)
+    quantiser = _shared_quantiser(first, node)
+    return ledger.derive(
+        [weights], "quantise, dequantise", lambda v: quantiser.dequantise(quantiser.quantise(v)), quantiser.key
+    )
 
 
 @rule(any_of(PRODUCTS, var("x") * const("gains"), const("weights")).named("node"))
@@ -107,12 +109,12 @@ def fold_smoothing(
     return gs.Node(node.op, attrs=dict(node.attrs), inputs=[x, scaled, *node.inputs[2:]])
 
 
-def _shared_grid(first: gs.Node | None, second: gs.Node) -> Grid:
+def _shared_quantiser(first: gs.Node | None, second: gs.Node) -> Quantiser:
     if first is None or (first.op, second.op) != ("QuantizeLinear", "DequantizeLinear"):
         raise Declined("it is not a pair")
-    grid = Grid.of(first)
-    require(Grid.of(second, grid.zero.dtype).key == grid.key, "the pair changes the scale")
-    return grid
+    quantiser = Quantiser.of(first)
+    require(Quantiser.of(second, quantiser.zero.dtype).key == quantiser.key, "the pair changes the scale")
+    return quantiser
 
 
 @dataclass(frozen=True)
@@ -129,7 +131,7 @@ def _drop_pairs(graph: gs.Graph) -> tuple[int, list[tuple[gs.Node, Range]]]:
     for node in [node for node in graph.nodes if node.inputs]:
         x, outputs = node.inputs[0], [tensor.name for tensor in node.outputs]
         try:
-            lowest, highest = _shared_grid(producer(x), node).range
+            lowest, highest = _shared_quantiser(producer(x), node).range
         except Declined:
             if x.name in ranges and node.op in PRODUCTS:
                 products.append((node, ranges[x.name]))
@@ -157,4 +159,4 @@ def strip(graph: gs.Graph, ledger: Ledger) -> Stripped:
     rewrite(graph, [fold_constants, drop_no_op, dequantise_weights], probe=probe, ledger=ledger)
     dropped, products = _drop_pairs(graph)
     rewrite(graph, [fold_smoothing], probe=probe, ledger=ledger)
-    return Stripped(dropped, {node.outputs[0].name: found for node, found in products if node.outputs})
+    return Stripped(dropped, {node.outputs[0].name: learned for node, learned in products if node.outputs})

@@ -19,7 +19,7 @@ RECORD = "bertfuse.trained"
 def store(model: Model, ranges: Mapping[str, Range | None], dropped: int = 0) -> None:
     """The ranges are by the names that `fuse` gives FC nodes."""
     model.metadata.pop(RECORD, None)
-    ranges = {name: found for name, found in ranges.items() if found}
+    ranges = {name: learned for name, learned in ranges.items() if learned}
     if ranges or dropped:
         model.metadata[RECORD] = json.dumps({"ranges": ranges, "dropped": dropped})
 
@@ -49,11 +49,11 @@ def dropped_pairs(model: Model) -> int:
 
 def widest(ranges: Iterable[Range | None]) -> Range | None:
     """The range for one GEMM that does the work of several. It has none unless each of them had one."""
-    given = list(ranges)
-    known = [each for each in given if each and each[0] < each[1]]
-    if not known or len(known) < len(given):
+    all_ranges = list(ranges)
+    usable = [each for each in all_ranges if each and each[0] < each[1]]
+    if not usable or len(usable) < len(all_ranges):
         return None
-    return min(lowest for lowest, _ in known), max(highest for _, highest in known)
+    return min(lowest for lowest, _ in usable), max(highest for _, highest in usable)
 
 
 def _products_in(fc: gs.Node, probe: Probe) -> Iterator[str]:
