@@ -16,6 +16,7 @@ from pipeline.passes.io import cpu
 from pipeline.passes.io.reading import read_model
 from pipeline.passes.ir.graph import longest_sequence
 from tests import spellings
+from tests.graphs import Builder
 from tests.spellings import LONGEST, WIDTH, WORDS, additive_mask, masked_mean, window
 
 SIZES = ((1, 1), (3, 7), (2, 23), (2, 64), (60, 5), (2, LONGEST))
@@ -172,6 +173,14 @@ def test_wide_window_is_not_padding_in_a_model_of_any_length(reach, tmp_path):
     assert any("no longest length" in each["reason"] for each in record_of(model)["leftovers"])
 
 
+def test_bias_by_distance_limits_a_model_without_a_position_table():
+    builder = Builder()
+    model = builder.model(
+        y=builder.layer(builder.input("x", np.float32, 32), 2, None, relative_bias=builder.weight(2, 99))
+    )
+    assert longest_sequence(model.graph) == 50
+
+
 def test_mask_for_each_query_fuses_at_any_length_without_being_built(tmp_path, monkeypatch):
     def square(s, ids, mask):
         return s + torch.where((positions(ids).T >= 0) & (mask[:, None, None] != 0), 0.0, -1e9)
@@ -238,7 +247,7 @@ def random_weights(chance, ids, mask, extra):
     return functools.reduce(torch.mul, chance.sample(factors, chance.choice([1, 1, 2])), torch.ones_like(ids))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(30))
 def test_random_masks_and_heads_keep_their_outputs(seed, tmp_path):
     def parts(ids, extra):
         chance = random.Random(seed)

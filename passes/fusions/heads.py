@@ -64,7 +64,7 @@ def pooling(y: gs.Variable, probe: Probe) -> gs.Node:
     for path in reversed(list(paths_to(probe, y, _POOLING))):
         dtype, shape = sample.type(path.start)
         if dtype == np.float32 and len(shape) == 3 and (shape[0], shape[2]) == sample.shape(y):
-            with contextlib.suppress(Declined):  # a shorter path may do without what this one cannot prove
+            with contextlib.suppress(Declined):  # a shorter path may still be a pooling
                 mask = mask_of(probe, path)
                 for mode in POOLINGS:
                     if _pools_as(probe, path, mask, mode):

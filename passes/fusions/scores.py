@@ -82,7 +82,7 @@ def read_scale(probe: Probe, path: Path, adjusted: Callable[[Sample, Overrides, 
     `adjusted` gives what the path makes of scores that are all at one level.
     """
     mask, slopes = mask_of(probe, path, hides_keys=True), []
-    _unpadded_bias(probe.samples[0], mask, lambda *arguments: adjusted(*arguments, 0))  # the likeliest reason first
+    _unpadded_bias(probe.samples[0], mask, lambda at, values: adjusted(at, values, 0))  # the likeliest reason first
 
     def slope(zero: np.ndarray, up: np.ndarray, down: np.ndarray) -> tuple[float, float]:
         with np.errstate(invalid="ignore"):

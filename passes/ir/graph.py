@@ -82,10 +82,12 @@ def tidy(graph: gs.Graph) -> None:
 
 
 def longest_sequence(graph: gs.Graph) -> int | None:
-    """The length that the position table allows, if the embeddings are fused."""
-    lengths = []
-    for node in graph.nodes:
-        if node.outputs and ops.is_plugin(node) and "position_embeddings" in ops.operands(node):
+    """The length that the position table allows or, if the embeddings are not fused, attention's relative bias."""
+    lengths, reaches = [], []
+    for node in (node for node in graph.nodes if node.outputs and ops.is_plugin(node)):
+        if (bias := ops.operands(node).get("relative_bias")) is not None and bias.shape:
+            reaches.append((bias.shape[-1] + 1) // 2)
+        if "position_embeddings" in ops.operands(node):
             skipped = node.attrs["position_offset"] + (node.attrs["positions"] == "ids")
             lengths.append(ops.operands(node)["position_embeddings"].shape[0] - skipped)
-    return min(lengths, default=None)
+    return min(lengths or reaches, default=None)
