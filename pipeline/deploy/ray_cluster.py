@@ -51,6 +51,8 @@ def _start(ray: Any, scratch: str, options: dict[str, Any]) -> None:
     with (
         exits.uninterrupted(),  # a half-started Ray can crash as it shuts down
         mock.patch("ray._private.services.start_api_server", return_value=(None, None)),
+        # With Ray Serve's libraries installed, each node's agent would also open ports for jobs, logs and metrics.
+        mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()),
         # In case Ray was imported before its variable was set.
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
     ):

@@ -20,6 +20,8 @@ from pipeline.serving.limits import Limits
 from pipeline.serving.model import record_of, served_model
 
 _NAME = "bertfuse"
+# By default it gives the proxy 15 seconds to start, which a busy machine needs for the imports alone.
+_PATIENT_CONTROLLER = {"runtime_env": {"env_vars": {"RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "30"}}}
 _HEALTH_SECONDS = 2  # between checks of a replica
 
 
@@ -91,9 +93,10 @@ def serve_on_ray(
         )
         try:
             try:
-                serve.start("HeadOnly", {"host": address[0], "port": address[1]}, logging_config=logs)
+                http = {"host": address[0], "port": address[1]}
+                serve.start("HeadOnly", http, logging_config=logs, controller_options=_PATIENT_CONTROLLER)
                 runs_on = serve.run(application, name=_NAME, logging_config=logs).runs_on.remote().result()
-            except (RuntimeError, ray.exceptions.RayError, serve.exceptions.RayServeException) as error:
+            except (RuntimeError, TimeoutError, ray.exceptions.RayError, serve.exceptions.RayServeException) as error:
                 cause = str(error).strip().splitlines()[-1:]
                 raise BertfuseError(
                     f"Ray Serve did not start, and --verbose shows its log: {''.join(cause)}"

@@ -27,7 +27,7 @@ from pipeline.serving.refusals import Reason, Refused
 from pipeline.serving.routes import ROUTES, paths_for
 from pipeline.text.examples import MAX_CHARACTERS
 
-_PATIENCE_SECONDS = 1.0  # between looks at whether a waiting client is still there
+_PATIENCE_SECONDS = 0.5  # that a request waits before we watch whether its client is still there
 _ERROR_HEADERS = {Reason.OVERLOADED: {"retry-after": "1"}, Reason.UNAUTHORIZED: {"www-authenticate": "Bearer"}}
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 Handler = Callable[[Request], Awaitable[Response]]
@@ -76,21 +76,29 @@ class _Call:
     model: ServedModel
     request: Request
     results: Results | None = None
+    _watch: asyncio.TimerHandle | asyncio.Task[None] | None = None
+
+    def _watch_client(self, future: asyncio.Future[Results]) -> None:
+        """Once the body is read, the only message left to receive says that the client has gone."""
+
+        async def watch() -> None:
+            await self.request.receive()
+            if not future.done():
+                future.set_exception(ClientDisconnect())
+                self.service.batcher.forget_abandoned()
+
+        self._watch = asyncio.create_task(watch())
 
     async def ask(self, inputs: Sequence[Input], options: Options, truncate: bool | None = None) -> Results:
         service = self.service
         size = _size_within(service.limits, inputs, options)
         service.metrics.requests.labels(_method(len(inputs))).inc()
         future = service.batcher.submit(inputs, options, size)
+        self._watch = future.get_loop().call_later(_PATIENCE_SECONDS, self._watch_client, future)
         try:
-            while not (await asyncio.wait([future], timeout=_PATIENCE_SECONDS))[0]:
-                if await self.request.is_disconnected():
-                    raise ClientDisconnect
+            self.results = results = await future
         finally:
-            if not future.done():
-                future.cancel()
-                service.batcher.forget_cancelled()
-        self.results = results = future.result()
+            self._watch.cancel()
         if truncate is False and any(results.cut):
             index = results.cut.index(True)
             message = f"the input at index {index} has more than {results.tokens[index]} tokens, and truncate is false"

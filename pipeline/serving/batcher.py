@@ -44,7 +44,6 @@ class Batcher:
         metrics.queue_size.set_function(lambda: sum(len(job.inputs) for job in self._waiting))
 
     def submit(self, inputs: Sequence[Input], options: Options, characters: int) -> asyncio.Future[Results]:
-        """Cancelling the future takes the inputs out of the queue."""
         loop = asyncio.get_running_loop()
         tokens = 2 * len(inputs) + characters // (1 if options.are_ids else _CHARACTERS_A_TOKEN)
         self._waiting.append(job := _Job(inputs, options, tokens, time.perf_counter(), loop.create_future()))
@@ -52,8 +51,8 @@ class Batcher:
             loop.call_soon(self._dispatch)  # after the other requests that have arrived with this one
         return job.future
 
-    def forget_cancelled(self) -> None:
-        self._waiting = deque(job for job in self._waiting if not job.future.cancelled())
+    def forget_abandoned(self) -> None:
+        self._waiting = deque(job for job in self._waiting if not job.future.done())
 
     def close(self) -> None:
         self._threads.shutdown()
@@ -110,7 +109,7 @@ class Batcher:
         for job, outcome in zip(batch, outcomes, strict=True):
             if isinstance(outcome, Results) or outcome.reason in (Reason.BACKEND, Reason.INTERNAL):
                 self.failing = isinstance(outcome, Refused)
-            if job.future.cancelled():
+            if job.future.done():
                 continue
             if isinstance(outcome, Refused):
                 job.future.set_exception(outcome)
