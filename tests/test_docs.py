@@ -152,7 +152,7 @@ def test_commands_and_programs_run(tmp_path, monkeypatch):
         for language, code in blocks:
             print(code, file=sys.stderr)
             outcomes |= (run_shell if language == "sh" else run_python)(server.started_for(code))
-    assert sum(skipped is None for skipped in outcomes.values()) >= 22
+    assert sum(skipped is None for skipped in outcomes.values()) >= 26
     never = [example for example, skipped in outcomes.items() if skipped == NEVER]
     assert not [
         example for example in never if (OURS.match(example) or "import " in example) and "--tune" not in example
