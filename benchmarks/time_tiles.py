@@ -1,6 +1,6 @@
 """Times whole encoders in FP16 on an sm_90 GPU, with the tile of one of a layer's GEMMs changed at a time.
 
-    python -m benchmarks.time_tiles [--output FILE] [--seconds LIMIT]
+    python -m benchmarks.time_tiles --output FILE [--seconds LIMIT]
 
 Each line of the output compares a rival tile with the default one, in microseconds a layer. fit_tiles.py reads it.
 """
@@ -29,7 +29,6 @@ from pipeline.runtime.chain import Chain
 from pipeline.runtime.graphs import Graph
 from tests.graphs import WORDS, Builder, lowered_for, open_library
 
-TIMINGS = Path(__file__).with_name("tile-timings.csv")
 COLUMNS = ("rows", "n", "k", "activation", "adds_skip", "default", "rival", "default_us", "rival_us")
 TARGET = Architecture.named("sm_90")
 HEADS = {768: 12, 384: 12, 1024: 16}  # by hidden size
@@ -122,7 +121,7 @@ def timings(hidden: int, library: host.Library, device: cuda.Device) -> Iterator
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--output", type=Path, default=TIMINGS)
+    parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--seconds", type=float, default=600, help="stop after so long, and keep what is done")
     arguments = parser.parse_args()
 
