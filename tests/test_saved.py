@@ -215,6 +215,7 @@ def test_tokenizer_with_no_fast_form_is_named(export, tmp_path, capsys):
     [
         ("modules.json", "[", "modules.json is not JSON"),
         ("modules.json", '[{"type": "sentence_transformers.base.modules.Router", "path": ""}]', "is a Router"),
+        ("sentence_bert_config.json", '{"modality_config": {"text": {"method_output_name": "other"}}}', "other"),
         ("1_Pooling/config.json", '{"pooling_mode": "median"}', "median"),
         ("config_sentence_transformers.json", '{"model_type": "ColBERT"}', "PyLate"),
         ("config_sentence_transformers.json", '{"truncate_dim": "8"}', "truncate_dim"),

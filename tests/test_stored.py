@@ -3,6 +3,7 @@
 Each holds a one-layer classifier with random weights: its export, fused file, 8-bit engine and calibration cache.
 """
 
+import json
 import platform
 import shutil
 from pathlib import Path
@@ -50,3 +51,24 @@ def test_engine_folder_takes_gpu_tensors_of_an_odd_length(stored, torch):
         arrays = dict.fromkeys(session.input_names, np.ones((2, 5), np.int64))
         found = session.run({name: torch.from_numpy(array).cuda() for name, array in arrays.items()})
         np.testing.assert_equal(found["logits"].cpu().numpy(), session.run(arrays)["logits"])
+
+
+@pytest.mark.filterwarnings("ignore:.*were cut at")
+@pytest.mark.parametrize("name", ["fused.onnx", "model.onnx"])
+def test_files_answer_as_their_release_did(stored, name):
+    with pipeline.TextModel(stored / name) as model:
+        found = [answer["score"] for answer in model.run(["one", ("why", "two"), "ab 12 " * 99])]
+    assert found == pytest.approx([0.63856, 0.618793, 0.652847], abs=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*were cut at")
+@pytest.mark.parametrize("archive", sorted(Path(__file__).parent.glob("stored/text/*.tar.xz")), ids=lambda p: p.name)
+def test_text_record_answers_as_sentence_transformers_did(archive, tmp_path):
+    """A ColBERT export and another exporter's encoder, both fused, with the library's answers by prompt name."""
+    shutil.unpack_archive(archive, tmp_path, filter="data")
+    saved = json.loads((tmp_path / "answers.json").read_text())
+    for file, by_name in saved["answers"].items():
+        with pipeline.TextModel(tmp_path / file) as model:
+            for name, answers in by_name.items():
+                for found, wanted in zip(model.run(saved["texts"], prompt_name=name or None), answers, strict=True):
+                    np.testing.assert_allclose(*found.values(), wanted, atol=1e-4)

@@ -111,7 +111,7 @@ def _is_one_of(config: Json, classes: tuple[str, ...]) -> bool:
 
 def _configure(backend: "Tokenizer", config: Json, lowers_case: bool) -> None:
     """transformers lets tokenizer_config.json overrule tokenizer.json."""
-    from tokenizers import AddedToken, normalizers, pre_tokenizers
+    from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
 
     if not _is_one_of(config, _GENERIC) and isinstance(backend.normalizer, normalizers.BertNormalizer):
         for key in config.keys() & _BERT_NORMALIZER_KEYS:
@@ -122,6 +122,9 @@ def _configure(backend: "Tokenizer", config: Json, lowers_case: bool) -> None:
         and isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel)
     ):
         backend.pre_tokenizer.add_prefix_space = config["add_prefix_space"]
+    if _is_one_of(config, ("Roberta",)) and isinstance(backend.post_processor, processors.RobertaProcessing):
+        for key in config.keys() & {"add_prefix_space", "trim_offsets"}:  # these move entities' starts
+            setattr(backend.post_processor, key, config[key])
     added = sorted((int(index), token) for index, token in config.get("added_tokens_decoder", {}).items())
     backend.add_tokens([AddedToken(**token) for index, token in added if index >= backend.get_vocab_size()])
     if lowers_case:
@@ -226,6 +229,9 @@ def _read(model: Model, folder: Path, files: dict[str, str]) -> Record | None:
 
     task = _TASKS.get(saved.get("model_type", "SentenceTransformer")) if listed else None
     plain = _with_modules(model, plain, listed[1:], task)
+    reads = settings.get("modality_config", {}).get("text", {}).get("method_output_name", "logits")
+    if plain.modules and reads not in ("last_hidden_state", "logits"):
+        raise BertfuseError(f"its modules read the encoder's {reads}")
     plain = replace(plain, max_active_dims=saved.get("max_active_dims"))
     prompts = {name: text or "" for name, text in (saved.get("prompts") or {}).items()}
     prompts = {QUERY: "", DOCUMENT: ""} | prompts if task else prompts

@@ -221,7 +221,7 @@ def read(model: Model, tokenizer_files: Mapping[str, str]) -> Record | Refusal:
         raise BertfuseError(f"the model's text record is damaged ({error}): export it again") from error
     return record or Refusal(
         f"the outputs {[tensor.name for tensor in model.graph.outputs]} are no answer to a text: export the model "
-        "with a task head or with --task sentence-embedding"
+        "with a task head, or with --task sentence-embedding or sparse-embedding"
     )
 
 

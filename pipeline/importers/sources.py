@@ -38,7 +38,7 @@ class Source:
     def file(self, name: str) -> Path | None:
         try:
             found = cached_file(self.name, name, subfolder=self.subfolder)
-        except OSError:
+        except (OSError, ValueError):
             return None
         return Path(found) if found else None
 
