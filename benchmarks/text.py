@@ -23,7 +23,7 @@ from sentence_transformers import SentenceTransformer
 
 import pipeline
 from pipeline.artifact.loading import Artifact
-from pipeline.text.batches import batches_of, encode
+from pipeline.text.batches import Batches, encode
 from pipeline.text.processor import longest_text
 from pipeline.text.runner import runner_of
 
@@ -51,10 +51,14 @@ def parts_of(engine: Path, texts: list[str], repeats: int) -> dict[str, float]:
     chunks = [[(text,) for text in texts[start : start + _CHUNK]] for start in range(0, len(texts), _CHUNK)]
     tokenise = functools.partial(encode, tokenizer, longest=longest, offsets=False)
     with runner_of(target, longest) as runner:
-        batch = functools.partial(batches_of, target.signature, runner.profiles)
+        batch = functools.partial(Batches, target.signature, runner.profiles)
         encodings = list(map(tokenise, chunks))
         feeds = [each.feeds for chunk in encodings for each in batch(chunk)]
-        steps = {"tokenising": (tokenise, chunks), "batching": (batch, encodings), "engine": (runner.run, feeds)}
+        steps = {
+            "tokenising": (tokenise, chunks),
+            "batching": (list, list(map(batch, encodings))),
+            "engine": (runner.run, feeds),
+        }
         return {name: seconds(lambda step=step: sum(1 for _ in map(*step)), repeats) for name, step in steps.items()}
 
 

@@ -5,19 +5,21 @@ import os
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.4.0"
-__all__ = ["BertfuseError", "Session", "TextModel", "compile"]
+__all__ = ["BertfuseError", "MtebEncoder", "Session", "TextModel", "compile"]
 
 if TYPE_CHECKING:
     from pipeline.plugins.errors import BertfuseError
     from pipeline.session import Session
     from pipeline.stages.compilation import compile
     from pipeline.text.model import TextModel
+    from pipeline.text.mteb_encoder import MtebEncoder
 
 # Unless this is set when it is imported, onnxruntime stores a device id and reports on each session to Microsoft.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _HOMES = {
     "BertfuseError": "plugins.errors",
+    "MtebEncoder": "text.mteb_encoder",
     "Session": "session",
     "TextModel": "text.model",
     "compile": "stages.compilation",

@@ -105,8 +105,8 @@ class Staging:
             lent = list(self._fetch_each(layout, views, stream))
         results = [_touched_like(view) if array is None else array for view, array in zip(views, lent, strict=True)]
         cuda.synchronize(stream)
-        for result, view, array in zip(results, views, lent, strict=True):
-            if array is None:
+        for result, view, loan in zip(results, views, lent, strict=True):
+            if loan is None:
                 result[...] = view
         return dict(zip(self._program.outputs, results, strict=True))
 

@@ -1,10 +1,10 @@
 """Turns texts into batches of a model's padded inputs, and the batches' outputs back into rows."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
-from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,11 +21,11 @@ Row = Sequence[np.ndarray]  # one encoding's part of each output
 _PLAIN = Route("")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Batch:
-    indices: np.ndarray  # of its rows' encodings
+    indices: list[int]  # of its rows' encodings
     feeds: Arrays
-    lengths: np.ndarray  # of those encodings
+    lengths: list[int]  # of those encodings
 
 
 def encode(
@@ -91,12 +91,14 @@ def _encode_long_pairs(
     return encodings
 
 
-def _lengths(encodings: Sequence["Encoding"]) -> np.ndarray:
-    return np.fromiter(map(len, encodings), int, len(encodings))
-
-
 def were_cut(encodings: Sequence["Encoding"], longest: int) -> list[bool]:
     return [len(encoding) == longest and bool(encoding.overflowing) for encoding in encodings]
+
+
+def _write_rows(target: np.ndarray, rows: Iterable[Sequence[int]]) -> None:
+    """Each list of integers, at the start of its row. struct converts them nearly twice as fast as NumPy."""
+    for offset, row in zip(itertools.count(0, target.strides[0]), rows):
+        struct.pack_into(f"{len(row)}q", target.data, offset, *row)
 
 
 def feeds_of(
@@ -105,39 +107,57 @@ def feeds_of(
     """Padded on the right. A model with a fixed batch size gets the rows repeated."""
     rows = [encodings[row % len(encodings)] for row in range(size)] if (size := signature.fixed(0)) else encodings
     lengths = list(map(len, rows))
-    real = np.arange(signature.fixed(1) or max(lengths) or 1) < np.array(lengths)[:, None]
-    fields = {IDS: "ids"} | ({TYPES: "type_ids"} if route.token_types else {})
-    fields |= {MASK: "attention_mask"} if route.expansion and not route.expansion.attend else {}
-    feeds = {}
+    shape, feeds = (len(rows), signature.fixed(1) or max(lengths) or 1), {}
     for each in signature.inputs:
         if each.role not in (IDS, TYPES, POSITIONS, MASK) or len(each.shape) != 2:
             raise BertfuseError(f"the model's input '{each.name}' cannot be made from text")
-        feeds[each.name] = values = np.zeros(real.shape, each.dtype)
-        if each.role in fields:
-            values[real] = np.fromiter(chain.from_iterable(map(attrgetter(fields[each.role]), rows)), int, sum(lengths))
-        elif each.role != TYPES:
-            values[real] = 1 if each.role == MASK else real.nonzero()[1]
+        values = np.zeros(shape, np.int64)
+        if each.role == IDS:
+            _write_rows(values, [row.ids for row in rows])
+        elif each.role == TYPES:
+            if route.token_types:
+                _write_rows(values, [row.type_ids for row in rows])
+        elif each.role == MASK and route.expansion and not route.expansion.attend:
+            _write_rows(values, [row.attention_mask for row in rows])
+        else:
+            real = np.arange(shape[1]) < np.array(lengths)[:, None] if min(lengths) < shape[1] else True
+            values[...] = real if each.role == MASK else real * np.arange(shape[1])
         if each.name == POOLING_MASK:
             values[:, :prompt_length] = 0
+        feeds[each.name] = values.astype(each.dtype, copy=False)
     return feeds
 
 
-def batches_of(
-    signature: Signature,
-    profiles: Sequence[Sequence[int]],
-    encodings: Sequence["Encoding"],
-    route: Route = _PLAIN,
-    prompt_length: int = 0,
-) -> list[Batch]:
-    """Longest first, each as large as a profile allows."""
-    lengths = _lengths(encodings)
-    order, batches, start = (-lengths).argsort(kind="stable"), [], 0
+def groups_of(signature: Signature, profiles: Sequence[Sequence[int]], lengths: Sequence[int]) -> list[list[int]]:
+    """The indices of each batch's rows: longest first, and as many as a profile allows."""
+    order, groups, start = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True), [], 0
     while start < len(order):
-        size = signature.fixed(0) or max(most for most, longest in profiles if lengths[order[start]] <= longest)
-        indices, start = order[start : start + size], start + size
-        feeds = feeds_of(signature, [encodings[index] for index in indices.tolist()], route, prompt_length)
-        batches.append(Batch(indices, feeds, lengths[indices]))
-    return batches
+        size = signature.fixed(0) or max([most for most, longest in profiles if lengths[order[start]] <= longest])
+        groups.append(order[start : start + size])
+        start += size
+    return groups
+
+
+@dataclass(slots=True)
+class Batches:
+    """Each is made when it is due. Another thread that made them ahead would keep the GIL from the engine's calls."""
+
+    signature: Signature
+    profiles: Sequence[Sequence[int]]
+    encodings: Sequence["Encoding"]
+    route: Route = _PLAIN
+    prompt_length: int = 0
+
+    def __len__(self) -> int:
+        return len(groups_of(self.signature, self.profiles, list(map(len, self.encodings))))
+
+    def __iter__(self) -> Iterator[Batch]:
+        lengths = list(map(len, self.encodings))
+        for indices in groups_of(self.signature, self.profiles, lengths):
+            feeds = feeds_of(
+                self.signature, [self.encodings[index] for index in indices], self.route, self.prompt_length
+            )
+            yield Batch(indices, feeds, [lengths[index] for index in indices])
 
 
 def rows_of(run: Callable[[Arrays], Arrays], outputs: Sequence[str], batches: Iterable[Batch]) -> list[Row]:
@@ -145,5 +165,5 @@ def rows_of(run: Callable[[Arrays], Arrays], outputs: Sequence[str], batches: It
     rows: dict[int, Row] = {}
     for batch in batches:
         results = run(batch.feeds)
-        rows.update(zip(batch.indices.tolist(), zip(*(results[name] for name in outputs), strict=True), strict=False))
+        rows.update(zip(batch.indices, zip(*(results[name] for name in outputs), strict=True), strict=False))
     return [rows[index] for index in range(len(rows))]

@@ -18,6 +18,7 @@ from pipeline.console import say
 from pipeline.plugins.errors import BertfuseError
 from pipeline.text.chunks import Chunk, chunks_of
 from pipeline.text.examples import Example, from_values
+from pipeline.text.library_calls import LibraryCalls, introduce_to_langchain
 from pipeline.text.processor import Prepared, Processor, Request
 from pipeline.text.runner import runner_of
 from pipeline.text.tasks import Answer, Task
@@ -25,7 +26,8 @@ from pipeline.text.tasks import Answer, Task
 Text = str | tuple[str, str]
 Answered = tuple[list[tuple[str, ...]], list[Answer], list[bool]]  # texts, their answers, and whether each was cut
 _CHUNK_TEXTS = 4096
-_CHUNKS_AHEAD = 2  # one is in the tokenizer's own threads while Python batches the other
+_CHUNKS_AHEAD = 2  # so the tokenizer's own threads always have the next one
+_NO_ROWS = np.empty((0, 0), np.float32)
 _PACKAGE = (f"{Path(__file__).parent}{os.sep}",)
 
 
@@ -46,18 +48,19 @@ def _warn_of_cuts(cut: list[bool], longest: int, before: int = 0, more: str = ""
         warnings.warn(message, skip_file_prefixes=_PACKAGE)
 
 
-class TextModel:
+class TextModel(LibraryCalls):
     """An engine folder or an ONNX file with its tokenizer."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         target = Artifact.at(Path(path))
         self._processor = Processor(target)
-        self._record = self._processor.record
+        self._record, self._widths = self._processor.record, {}
         self.task, self.prompts = self._record.task, dict(self._record.prompts)
         self.longest = self.longest_for(None) if DEFAULT in self._record.routes else self._processor.longest
         self._opened = ExitStack()
         self._runner = self._opened.enter_context(runner_of(target, self._processor.longest))
         self.runs_on = self._runner.name
+        introduce_to_langchain(TextModel)
 
     def close(self) -> None:
         self._opened.close()
@@ -121,26 +124,36 @@ class TextModel:
             yield from self._processor.answers(chunk, self._runner.run)
 
     def run(self, texts: Iterable[Text], *, prompt_name: str | None = None, prompt: str | None = None) -> list[Answer]:
-        request, answers, cut = self._processor.request(prompt_name, prompt), [], []
+        return self._answers(texts, self._processor.request(prompt_name, prompt))
+
+    def embed(self, texts: Iterable[str], *, prompt_name: str | None = None, prompt: str | None = None) -> np.ndarray:
+        """One row for each text."""
+        if self.task is not Task.EMBEDDING:
+            raise BertfuseError(f"this is a {self.task.value} model, which gives no single dense vector: use run()")
+        return self._table(texts, self._processor.request(prompt_name, prompt))
+
+    def _answers(self, texts: Iterable[Text], request: Request) -> list[Answer]:
+        answers, cut = [], []
         for chunk in self._prepared(_examples(texts), request):
             answers += self._processor.answers(chunk, self._runner.run)
             cut += chunk.cut
         _warn_of_cuts(cut, request.longest)
         return answers
 
-    def embed(self, texts: Iterable[str], *, prompt_name: str | None = None, prompt: str | None = None) -> np.ndarray:
-        """One row for each text."""
-        if self.task is not Task.EMBEDDING:
-            raise BertfuseError(f"this is a {self.task.value} model, which gives no single dense vector: use run()")
-        request, examples = self._processor.request(prompt_name, prompt), _examples(texts)
+    def _table(self, texts: Iterable[Text], request: Request) -> np.ndarray:
+        """The graph's vector for each text."""
+        examples = _examples(texts)
         if not isinstance(texts, list):  # the table is made once, so its size must be known
             examples = _examples(texts := list(texts))
-        table, cut = np.empty((0, 0), np.float32), list[bool]()
+        table, cut = _NO_ROWS, []
         for chunk in self._prepared(examples, request):
             for indices, rows in self._processor.outputs(chunk, self._runner.run):
+                if len(texts) == 1:
+                    table = np.ascontiguousarray(rows)
+                    break
                 if not len(table):
                     table = np.empty((len(texts), rows.shape[1]), rows.dtype)
-                table[len(cut) + indices] = rows
+                table[len(cut) :][indices] = rows
             cut += chunk.cut
         _warn_of_cuts(cut, request.longest)
         return table

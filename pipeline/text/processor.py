@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from pipeline.artifact.record import DEFAULT, DOCUMENT, POOLING_MASK, QUERY, Rec
 from pipeline.plugins.dtypes import Arrays
 from pipeline.plugins.errors import BertfuseError
 from pipeline.text import modules, squad, tasks, token_ids
-from pipeline.text.batches import Batch, batches_of, encode, require_whole_overflow, rows_of, were_cut
+from pipeline.text.batches import Batches, encode, require_whole_overflow, rows_of, were_cut
 from pipeline.text.examples import Example
 from pipeline.text.runner import longest_sequence
 from pipeline.text.tasks import Answer
@@ -33,14 +33,15 @@ class Request:
     prompt: str
     longest: int  # tokens
     prompt_length: int  # the tokens that pooling may leave out
+    truncate_dim: int | None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Prepared:
     request: Request
     texts: Texts
     windows: list[list["Encoding"]]  # each text's encodings, if its answer needs them
-    batches: list[Batch]
+    batches: Batches
     cut: list[bool]
     tokens: list[int]  # of each text, in all its windows
 
@@ -71,6 +72,8 @@ class Processor:
         self._longest = {n: longest_sequence(target, n) for n in {r.max_length for r in self.record.routes.values()}}
         self.longest = max(self._longest.values())  # of any route
         self._pools_by_mask = any(each.name == POOLING_MASK for each in self._signature.inputs)
+        is_single = self.record.task.texts_taken == 1
+        self._types_are_zero = is_single and self._tokenizer and not any(self._tokenizer.encode("a").type_ids)
         self._named: dict[str | None, Request] = {}
 
     def request(self, prompt_name: str | None = None, prompt: str | None = None) -> Request:
@@ -97,7 +100,9 @@ class Processor:
             with self._tokenizing:
                 (alone,) = encode(self._tokenizer, [(prompt,)], self.longest, route=route)
             prompt_length = len(alone) - sum(alone.special_tokens_mask[-1:])
-        return Request(route, prompt, longest, prompt_length)
+        if self._types_are_zero:  # reading them would cost as much as reading the ids
+            route = replace(route, token_types=False)
+        return Request(route, prompt, longest, prompt_length, self.record.truncate_dim)
 
     def require_fit(self, example: Example, request: Request) -> None:
         """Of a pair, or a text that may be half of one."""
@@ -138,7 +143,7 @@ class Processor:
             windows = [[each] for each in encodings] if by_token else []
             tokens = list(map(len, encodings))
         run_encodings = [] if route.token_weights else encodings
-        batches = batches_of(self._signature, profiles, run_encodings, route, request.prompt_length)
+        batches = Batches(self._signature, profiles, run_encodings, route, request.prompt_length)
         return Prepared(request, texts, windows, batches, cut, tokens)
 
     def prepare_ids(self, rows: list[list[int]], request: Request, profiles: Sequence[Sequence[int]]) -> Prepared:
@@ -149,7 +154,7 @@ class Processor:
         assert self._tokenizer
         vocabulary = self._tokenizer.get_vocab_size()
         encodings: list[Any] = token_ids.checked(rows, sample, vocabulary, request.longest, route.truncation_side)
-        batches = batches_of(self._signature, profiles, [] if route.token_weights else encodings, route)
+        batches = Batches(self._signature, profiles, [] if route.token_weights else encodings, route)
         windows, cut = [[each] for each in encodings], [len(ids) > request.longest for ids in rows]
         return Prepared(request, [("",)] * len(rows), windows, batches, cut, list(map(len, encodings)))
 
@@ -166,14 +171,14 @@ class Processor:
         rows = rows_of(run, [output], prepared.batches)
         return [vectors[:tokens] for (vectors,), tokens in zip(rows, prepared.tokens, strict=True)]
 
-    def outputs(self, prepared: Prepared, run: Run) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def outputs(self, prepared: Prepared, run: Run) -> Iterator[tuple[list[int], np.ndarray]]:
         """For each batch, the indices of its texts and their rows of the route's output."""
         request = prepared.request
         for batch in prepared.batches:
             rows = run(batch.feeds)[request.route.output][: len(batch.indices)]
             if request.route.modules:
-                rows = modules.apply(request.route.modules, rows, batch.lengths, request.prompt_length)
-            yield batch.indices, rows[:, : self.record.truncate_dim] if self.record.task is Task.EMBEDDING else rows
+                rows = modules.apply(request.route.modules, rows, np.array(batch.lengths), request.prompt_length)
+            yield batch.indices, rows[:, : request.truncate_dim] if self.record.task is Task.EMBEDDING else rows
 
     def table(self, prepared: Prepared, run: Run) -> np.ndarray:
         """An output that has one vector for each text, in their order."""
@@ -195,7 +200,7 @@ class Processor:
             return tasks.sparse(row, prepared.request.route)
         (encoding,) = prepared.windows[index]
         if self.record.task is Task.MULTI_VECTOR:
-            return tasks.token_vectors(row, encoding.ids, prepared.request.route, self.record.truncate_dim)
+            return tasks.token_vectors(row, encoding.ids, prepared.request.route, prepared.request.truncate_dim)
         return tasks.entities(row, self.record.labels, prepared.texts[index][0], encoding)
 
     def answers(self, prepared: Prepared, run: Run) -> list[Answer]:
@@ -214,6 +219,6 @@ class Processor:
         answers = {  # batch by batch, since these outputs are far larger than their answers
             index: self._answer(prepared, index, row)
             for indices, rows in self.outputs(prepared, run)
-            for index, row in zip(indices.tolist(), rows, strict=True)
+            for index, row in zip(indices, rows, strict=True)
         }
         return [answers[index] for index in range(len(answers))]
