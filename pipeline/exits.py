@@ -46,6 +46,8 @@ def uninterrupted() -> Iterator[None]:
 def _message(error: BaseException) -> str:
     if isinstance(error, MemoryError):
         return "this machine ran out of memory"
+    if isinstance(error, ModuleNotFoundError):  # as in the small install for serving
+        return f"this needs {error.name}, which is not installed: `pip install .` in the checkout adds everything"
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
     return str(error) if isinstance(error, BertfuseError | OSError) else f"unexpected {error!r}; --verbose shows where"
