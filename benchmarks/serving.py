@@ -180,7 +180,9 @@ def measure(arguments: argparse.Namespace, phases: Phases, ours: subprocess.Pope
         rates.append(phases.run(f"sentence-transformers, batch {size}, {threads} at once", plan)["texts a second"])
     setting.value = 0
     phases.run("sentence-transformers, one query", replace(query, port=theirs))
-    print(f"x{rate / max(*rates, 1e-9):.2f} against sentence-transformers at its best.")
+    if not max(rates):
+        raise SystemExit("sentence-transformers answered nothing in time")
+    print(f"x{rate / max(rates):.2f} against sentence-transformers at its best.")
 
 
 def main() -> None:

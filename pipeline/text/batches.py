@@ -76,10 +76,9 @@ def _encode_long_pairs(
 
     So each text is first cut to just over the limit. The longer stays longer, since an odd token goes to it.
     """
-    truncation = tokenizer.truncation
     tokenizer.no_truncation()
     parts = iter(tokenizer.encode_batch([part for text in texts for part in text], add_special_tokens=False))
-    tokenizer.enable_truncation(**truncation)
+    tokenizer.enable_truncation(longest, direction=route.truncation_side)
     encodings = []
     for text in texts:
         pair = [next(parts) for _ in text]
@@ -87,7 +86,7 @@ def _encode_long_pairs(
         for part, size in [(part, longest + 1 + (len(part) > least)) for part in pair]:
             part.truncate(size + 1, direction=route.truncation_side)
             part.truncate(size, direction=route.truncation_side)  # which drops the first cut's pieces
-        encodings.append(tokenizer.post_process(*pair, add_special_tokens=route.add_special_tokens))
+        encodings.append(tokenizer.post_process(pair[0], pair[1] if pair[1:] else None, route.add_special_tokens))
     return encodings
 
 

@@ -162,8 +162,8 @@ class Processor:
         """The start of each text, up to so many tokens."""
         with self._tokenizing:
             bare = Route("", add_special_tokens=False)
-            encodings = encode(self._tokenizer, [(text,) for text in texts], tokens, route=bare)
-        ends = (each.offsets[-1][1] if len(each) == tokens else None for each in encodings)
+            encodings = encode(self._tokenizer, [(text,) for text in texts], self.longest, route=bare)
+        ends = (each.offsets[tokens - 1][1] if len(each) > tokens else None for each in encodings)
         return [text[:end] for text, end in zip(texts, ends, strict=True)]
 
     def token_outputs(self, prepared: Prepared, run: Run, output: str) -> list[np.ndarray]:
