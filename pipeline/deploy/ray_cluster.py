@@ -51,12 +51,13 @@ def _start(ray: Any, scratch: str, options: dict[str, Any]) -> None:
     with (
         exits.uninterrupted(),  # a half-started Ray can crash as it shuts down
         mock.patch("ray._private.services.start_api_server", return_value=(None, None)),
-        # With Ray Serve's libraries installed, each node's agent would also open ports for jobs, logs and metrics.
+        # With Ray Serve's libraries installed, each node's agent would also open ports for jobs and logs.
         mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()),
         # In case Ray was imported before its variable was set.
         mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
     ):
-        ray.init("local", include_dashboard=False, resources={"TPU": 0}, _temp_dir=scratch, **options)
+        private = {"_temp_dir": scratch, "_system_config": {"enable_metrics_collection": False}}
+        ray.init("local", include_dashboard=False, resources={"TPU": 0}, **private, **options)
 
 
 @contextmanager
