@@ -19,7 +19,7 @@ import uvloop
 HOST = "127.0.0.1"
 BASE64, FLOATS = "/v1/embeddings", "/embed"
 _LEAST_COSINE = 0.999  # FP16 in batches of other shapes stays above it, and another text's vector is far below
-_DRAIN_SECONDS = 60  # for the answers that are due when the time is up
+_DRAIN_SECONDS = 15  # for the answers that are due when the time is up
 _MOST_REQUESTS = 200_000
 _LENGTH = re.compile(rb"content-length: (\d+)", re.IGNORECASE)
 

@@ -12,7 +12,6 @@ import itertools
 import json
 import multiprocessing
 import os
-import signal
 import socket
 import statistics
 import subprocess
@@ -118,7 +117,8 @@ class Phases:
         share = replace(plan, connections=plan.connections // count, rate=plan.rate / count, start=time.time() + 0.1)
         jobs, memory = [self._pool.submit(load.run, share) for _ in range(count)], []
         while wait(jobs, timeout=0.25).not_done:
-            memory += [round(watched.memory_info().rss / 2**20)] if watched else []
+            if watched and time.time() < share.start + plan.warm_seconds + plan.seconds:
+                memory.append(round(watched.memory_info().rss / 2**20))
         tally = sum((job.result() for job in jobs), Tally())
         found = {
             "texts a second": round(tally.timed_texts / plan.seconds, 1),
@@ -172,7 +172,7 @@ def measure(arguments: argparse.Namespace, phases: Phases, ours: subprocess.Pope
         middle, last = statistics.median(memory[third:-third]), statistics.median(memory[-third:])
         times = found["requests a second"] / capacity
         print(f"At {times:.1f} times the load: {middle} MiB, then {last} MiB; {found['wrong']} wrong answers.")
-    ours.send_signal(signal.SIGTERM)
+    ours.kill()
 
     rates = []
     for setting.value, (size, threads) in enumerate(_LIBRARY_SETTINGS):
@@ -200,7 +200,7 @@ def main() -> None:
     arguments = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     cores, spawn = len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")
-    processes, setting = max(1, min(4, cores // 4)), spawn.Value("i", 0)
+    processes, setting = max(1, min(4, cores // 4)), spawn.RawValue("i", 0)
     with contextlib.ExitStack() as stack:
         with server.listening(HOST, 0) as listener:
             theirs = listener.getsockname()[1]
