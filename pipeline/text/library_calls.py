@@ -211,7 +211,8 @@ class LibraryCalls(ABC):
         if isinstance(documents, str):
             raise BertfuseError("the documents must be a list: put a single text in a list")
         pairs = [(query, document) for document in documents]
-        scores = self.predict(pairs, **options | {"convert_to_numpy": True, "convert_to_tensor": False})
+        options |= {"convert_to_numpy": True, "convert_to_tensor": False}
+        scores = self.predict(pairs, **options)
         return [
             {"corpus_id": index, "score": float(scores[index])}
             | ({"text": pairs[index][1]} if return_documents else {})

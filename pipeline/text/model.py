@@ -145,7 +145,7 @@ class TextModel(LibraryCalls):
         examples = _examples(texts)
         if not isinstance(texts, list):  # the table is made once, so its size must be known
             examples = _examples(texts := list(texts))
-        table, cut = _NO_ROWS, []
+        table, cut = _NO_ROWS, list[bool]()
         for chunk in self._prepared(examples, request):
             for indices, rows in self._processor.outputs(chunk, self._runner.run):
                 if len(texts) == 1:

@@ -1,6 +1,6 @@
 """sentence-transformers' similarity functions, on NumPy arrays and SciPy's sparse ones."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from pipeline.plugins.errors import BertfuseError
 from pipeline.text.modules import normalized
 
 _DISTANCES = {"euclidean": ("euclidean", 2), "manhattan": ("cityblock", 1)}  # SciPy's name, and the norm's order
-_BY_TOKEN = {"maxsim": np.sum, "meanmaxsim": np.mean}
+_BY_TOKEN: dict[str, Callable[[np.ndarray], float]] = {"maxsim": np.sum, "meanmaxsim": np.mean}
 
 
 def _array(values: Any) -> np.ndarray:
