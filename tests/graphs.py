@@ -115,6 +115,10 @@ class Builder:
     def pool(self, x, mode, mask=None):
         return self.add(ops.Pool(x=x, mask=mask, mode=mode), None, x.shape[-1])
 
+    def chosen(self, x, mode, padding_id=0):
+        ids = next(tensor for tensor in self.inputs if tensor.name == "input_ids") if mode == "last_word" else None
+        return self.add(ops.Pool(x=x, input_ids=ids, mode=mode, padding_id=padding_id), None, x.shape[-1])
+
     def model(self, **outputs):
         for name, tensor in outputs.items():
             tensor.name = name
@@ -166,6 +170,16 @@ def family(name, width=64, heads=2, layers=2, head_size=None, longest=512, reach
     if name not in ("nomic", "deberta"):
         x = b.normalised(x, "rms" if name in ("qwen", "gemma") else "layer")
     return b.model(hidden=x, pooled=b.pool(x, "last_real" if name == "qwen" else "mean", mask))
+
+
+def pre_norm(kind="layer", layers=2, head=None, width=64, **layer):
+    """A pre-norm model with plain attention. `head` makes the outputs of the last norm's."""
+    b = Builder()
+    x, mask = b.words(width, position_embeddings=b.weight(512, width)), b.input("attention_mask")
+    for _ in range(layers):
+        x = b.pre_norm_layer(x, 2, mask, kind, **{"gated": False, **layer})
+    x = b.normalised(x, kind)
+    return b.model(**(head(b, x, mask) if head else {"hidden": x}))
 
 
 def feeds_for(mask, seed=0):

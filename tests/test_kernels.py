@@ -11,16 +11,19 @@ from pipeline.passes.lowering.reference import as_reference
 from pipeline.plugins import ops
 from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.dtypes import PRECISIONS
-from pipeline.plugins.ops.bodies import ACTIVATIONS, LOWEST, POOLINGS
+from pipeline.plugins.ops.bodies import ACTIVATIONS, CHOICES, LOWEST, POOLINGS, RISING_ACTIVATIONS
 from tests.graphs import (
+    FAMILIES,
     WORDS,
     Builder,
     assert_close,
     encoder,
+    family,
     feeds_for,
     lowered_for,
     on_gpu,
     open_library,
+    pre_norm,
     ragged,
     reference,
 )
@@ -276,7 +279,7 @@ def test_poolings(run, packed):
     b = Builder()
     x, mask = b.embedding(32), b.input("attention_mask")
     x = b.layer(x, 1, mask)
-    outputs = {mode: b.pool(x, mode, None if mode == "first" else mask) for mode in POOLINGS}
+    outputs = {mode: b.pool(x, mode, None if mode == "first" else mask) for mode in POOLINGS if mode not in CHOICES}
     outputs["unit"] = b.add(ops.Normalize(x=outputs["mean"]), None, 32)
     if not packed:
         outputs |= {"unmasked": b.pool(x, "mean"), "hidden": x}
@@ -300,3 +303,83 @@ def test_span_logits_are_lowest_at_padding(run):
     found, wanted = run(model, feeds), reference(model, feeds)
     for name in wanted:
         np.testing.assert_allclose(found[name], np.where(feeds["attention_mask"], wanted[name], LOWEST), atol=5e-3)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_families(run, name):
+    model, feeds = family(name), feeds_for([row + row[::-1] for row in MASKS[:3]])
+    found, wanted, real = run(model, feeds), reference(model, feeds), feeds["attention_mask"] != 0
+    assert_close(found["hidden"][real], wanted["hidden"][real])
+    assert_close(found["pooled"], wanted["pooled"])
+
+
+@pytest.mark.parametrize("kind", ["layer", "rms"])
+@pytest.mark.parametrize("both_sides", [False, True])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 4e-3), ("bf16", 3e-2), ("fp32", 1e-5)])
+def test_pre_norm(run, kind, both_sides, precision, tolerance):
+    model = pre_norm(kind, layers=1, both_sides=both_sides, width=48)
+    assert_runs_right(run, model, feeds_for(MASKS[:3]), precision, tolerance)
+
+
+@pytest.mark.parametrize("rows", [1025, 2049])
+def test_statistics_reach_their_reader_at_any_number_of_rows(run, rows):
+    b = Builder()
+    x = b.words(32)
+    for kind in ("layer", "rms"):
+        x = b.add(ops.Residual(x=b.normalised(b.fc(b.normalised(x, "rms"), 32), kind), skip=x), None, None, 32)
+    assert_runs_right(run, b.model(y=b.normalised(x, "rms")), {"input_ids": np.arange(rows)[None] % WORDS})
+
+
+@pytest.mark.parametrize(("kind", "both_sides"), [("layer", False), ("rms", False), ("rms", True)])
+def test_residual_stream_past_the_range_of_fp16(run, kind, both_sides):
+    """One channel passes 100,000, and the last norm hides it, so that the others must still be right."""
+    b = Builder()
+    x, mask = b.words(64, kind="layer"), b.input("attention_mask")
+    for _ in range(2):
+        x = b.pre_norm_layer(x, 2, mask, kind, gated=False, both_sides=both_sides)
+        ops.operands(x.inputs[0].i())["beta" if both_sides else "bias"].values[3] = 6e4
+    y = b.normalised(x, kind)
+    gamma = ops.operands(y.inputs[0])["gamma"].values
+    gamma *= 1 if kind == "layer" else np.where(np.arange(64) == 3, 0, 1e4)
+    assert_runs_right(run, b.model(hidden=y), feeds_for(MASKS[:3]))
+
+
+def test_stream_that_is_an_output_keeps_its_true_values(run):
+    b = Builder()
+    x = b.pre_norm_layer(b.words(50, word_scale=3.0), 2, b.input("attention_mask"), "rms", gated=False)
+    assert_runs_right(run, b.model(stream=x, hidden=b.normalised(x, "rms")), feeds_for(MASKS[:3]))
+
+
+@pytest.mark.parametrize("mode", ["first", *CHOICES])
+@pytest.mark.parametrize("with_tokens", [False, True])
+def test_token_that_is_picked_even_if_it_is_padding(run, mode, with_tokens):
+    def head(b, x, mask):
+        return {"hidden": x, "picked": b.chosen(x, mode, 7)} if with_tokens else {"y": b.chosen(b.fc(x, 3), mode, 7)}
+
+    feeds = feeds_for(MASKS)
+    feeds["input_ids"][0, 3:] = feeds["input_ids"][1, 1:] = feeds["input_ids"][4] = 7
+    assert_runs_right(run, pre_norm("rms", 1, head), feeds)
+
+
+def test_poolings_by_the_mask_give_zeros_for_no_token(run):
+    def head(b, x, mask):
+        return {mode: b.pool(x, mode, mask) for mode in ("first_real", "last_real")}
+
+    assert_runs_right(run, pre_norm("rms", 1, head), feeds_for(["0110", "0000"]))
+
+
+@pytest.mark.parametrize("activation", RISING_ACTIVATIONS)
+@pytest.mark.parametrize("packed", [True, False])
+def test_maximum_over_tokens_of_a_gemm(run, activation, packed):
+    b = Builder()
+    x, mask = b.embedding(64 if packed else 40), b.input("attention_mask")
+    x = b.attention(x, 1, mask) if packed else x
+    model = b.model(y=b.pool(b.fc(x, 150, activation), "max", mask))
+    masks = ragged(130, 0) if activation == "none" else ragged(9, 0, 3)
+    assert_runs_right(run, model, feeds_for(masks[:, ::-1]))
+
+
+@pytest.mark.parametrize("kind", ["layer", "rms"])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp8", 0.2), ("int8", 0.06)])
+def test_8_bit_pre_norm_stays_near_fp32(run, kind, precision, tolerance):
+    assert_runs_right(run, pre_norm(kind, layers=1, both_sides=kind == "rms"), feeds_for(MASKS), precision, tolerance)

@@ -10,7 +10,17 @@ from pipeline.passes.ir.graph import tidy
 from pipeline.passes.ir.model import Model
 from pipeline.passes.ir.prepare import lift_constants
 from pipeline.passes.ir.rewrite import rewrite
-from pipeline.passes.lowering import deferral, lookahead, merging, packing, precision, pruning, quantisation, residuals
+from pipeline.passes.lowering import (
+    deferral,
+    lookahead,
+    merging,
+    packing,
+    precision,
+    pruning,
+    quantisation,
+    residuals,
+    streams,
+)
 from pipeline.passes.lowering.folded_weights import FoldedWeights
 from pipeline.plugins import ops
 
@@ -43,9 +53,11 @@ def restructure(fused: Model, config: PluginConfig = _EVERYTHING) -> Lowered:
     graph = model.graph
     lift_constants(graph)
     fold = FoldedWeights()
-    always = [merging.RULES, residuals.SEPARATE, deferral.WRITERS, residuals.REJOIN]
+    always = [merging.RULES, residuals.SEPARATE, deferral.WRITERS]
     for rules in always if config.keeps_clamps else [pruning.RULES, *always, deferral.READERS]:
         rewrite(graph, rules, fold=fold)
+    streams.absorb(graph, fold)
+    rewrite(graph, residuals.REJOIN)
     return Lowered(model, notes)
 
 
@@ -60,6 +72,8 @@ def lower(
     model, graph, notes = restructured.model, restructured.model.graph, restructured.notes
     if choose:
         quantisation.quantise(graph, choose(model))
+    if not config.keeps_clamps:  # a pre-norm model's norms, now that it is known which GEMMs read 8 bits
+        rewrite(graph, deferral.READERS, fold=FoldedWeights("late "))
     if obstacle := packing.remove_padding(graph) if config.remove_input_padding else "remove_input_padding is off":
         notes.append(f"padding is computed like real tokens: {obstacle}")
     rewrite(graph, deferral.AFTER_PACKING)

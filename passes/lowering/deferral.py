@@ -2,8 +2,9 @@
 
 With n = (z - mean z) / deviation z, a reader of gamma * n + beta computes W' z / deviation z + b', where W' is
 W * gamma with each row's mean taken away. As n ignores a shift of z, the GEMM that makes z is centred too: then
-z's mean stays small, and one pass over it gives an accurate deviation. Both steps hold only for a norm that
-`centres`.
+z's mean stays small, and one pass over it gives an accurate deviation. RMSNorm has no mean, and nothing is centred.
+
+The writers here are a post-norm model's. streams.py has those of a pre-norm one.
 """
 
 import numpy as np
@@ -17,6 +18,9 @@ from pipeline.passes.lowering.merging import absorbable
 from pipeline.plugins import ops
 from pipeline.plugins.ops.norms import Norm
 
+# Folded weights must keep their precision in FP16, and stay within it.
+_LEAST_SPREAD, _LARGEST_WEIGHT = 2.0**-14, 2.0**15
+
 
 def centred(values: np.ndarray, *shifts: np.ndarray) -> np.ndarray:
     values = sum(shifts, values)
@@ -29,12 +33,12 @@ def scaled(kernel: np.ndarray, gamma: np.ndarray) -> np.ndarray:
     return product
 
 
+def multiplied(kernel: np.ndarray, gamma: np.ndarray) -> np.ndarray:
+    return kernel * gamma
+
+
 def shifted(bias: np.ndarray, kernel: np.ndarray, beta: np.ndarray) -> np.ndarray:
     return bias + kernel @ beta
-
-
-def _picks_first_token(node: gs.Node) -> bool:
-    return ops.is_plugin(node) and ops.reads(node) is ops.Reads.FIRST_TOKEN
 
 
 def _centring_norm(node: gs.Node | None) -> Norm | None:
@@ -45,7 +49,7 @@ def _centring_norm(node: gs.Node | None) -> Norm | None:
 
 def _is_centred(tensor: gs.Tensor) -> bool:
     """Such a norm's output, or the token that pruning picked from one."""
-    if (maker := made_by(tensor)) and _picks_first_token(maker):
+    if (maker := made_by(tensor)) and ops.picks_token(maker):
         maker = made_by(maker.inputs[0])
     return _centring_norm(maker) is not None
 
@@ -55,7 +59,7 @@ def _deferred(tensor: gs.Tensor) -> tuple[gs.Tensor, Norm] | None:
     node = made_by(tensor, ops.FinishNorm)
     if node is None or (summing := made_by(node.inputs[0])) is None or not ops.of(summing).writes_statistics:
         return None
-    return (node.inputs[0], norm) if (norm := _centring_norm(node)) else None
+    return (node.inputs[0], Norm.of(node)) if summing.attrs["sum_norm"] == node.attrs["norm"] else None
 
 
 @rule(op.Residual(op.FC().named("fc"), var("skip")))
@@ -75,21 +79,30 @@ def absorb_residual(fc: gs.Node, skip: gs.Tensor, y: gs.Variable, graph: gs.Grap
     return ops.FCSkip(x=linear["x"], **weights, **skip_arguments, own_norm=own_norm)
 
 
+def _suits_fp16(kernel: np.ndarray) -> bool:
+    sample = kernel[:: len(kernel) // 64 + 1]
+    return max(-kernel.min(), kernel.max()) <= _LARGEST_WEIGHT and not 0 < np.abs(sample).mean() < _LEAST_SPREAD
+
+
 @rule(any_of([ops.FC.name, ops.FCQKVToContext.name], var("x")).named("node"))
 def absorb_norm(x: gs.Tensor, node: gs.Node, fold: FoldedWeights) -> gs.Node | None:
     if (deferred := _deferred(x)) is None:
         return None
+    # Before its norm, one token of a stream may be thousands of times another. No one scale fits both in 8 bits.
+    require(ops.eight_bits_of(node, "x") is None, "it reads the norm's output in 8 bits")
     (total, norm), arguments = deferred, ops.arguments(node)
+    kernel = fold(scaled if norm.centres else multiplied, arguments["kernel"], norm.gamma)
+    require(_suits_fp16(kernel.values), "times gamma, its weights would be too large or too small")
     arguments["bias"] = fold(shifted, arguments["bias"], arguments["kernel"], norm.beta)
-    arguments |= {"x": total, "kernel": fold(scaled, arguments["kernel"], norm.gamma), **norm.attributes}
+    arguments |= {"x": total, "kernel": kernel, **norm.attributes}
     return ops.FCQKVToContext(**{**arguments, "normalizes": 1}) if ops.of(node).attends else ops.NormFC(**arguments)
 
 
 def _only_unpacked(norm: gs.Node) -> bool:
-    """Or read at the first token, which needs no pass over all the others."""
+    """Or read at one token, which needs no pass over all the others."""
     readers = norm.outputs[0].outputs
     others = [node for node in readers if not ops.is_plugin(node, ops.Unpack)]
-    return len(others) < len(readers) and all(map(_picks_first_token, others))
+    return len(others) < len(readers) and all(map(ops.picks_token, others))
 
 
 @rule(op.Pool(op.FinishNorm().named("norm")).named("pool"))

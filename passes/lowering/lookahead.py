@@ -14,5 +14,6 @@ from pipeline.plugins import ops
 def announce_weights(graph: gs.Graph) -> None:
     for node in ops.plugins_in(graph):
         kernel, before = ops.operands(node).get("kernel"), ops.announcer(node)
-        if kernel is not None and before is not None and "upcoming" not in ops.operands(before):
+        loads_early = kernel is not None and ops.of(node).takes("upcoming")
+        if loads_early and before is not None and "upcoming" not in ops.operands(before):
             change(before, upcoming=kernel)

@@ -1,4 +1,4 @@
-"""Joins attention with its projection, and gives its heads a size that the fastest kernels take."""
+"""Joins attention or a maximum with the GEMM before it, and gives heads a size that the fastest kernels take."""
 
 from dataclasses import replace
 
@@ -42,10 +42,32 @@ def pad_heads(attention: gs.Node, fc: gs.Node, graph: gs.Graph, fold: FoldedWeig
     def padded_columns(values: np.ndarray) -> np.ndarray:
         return np.pad(values.reshape(-1, heads, size), [(0, 0), (0, 0), (0, extra)]).reshape(len(values), -1)
 
-    wider = ops.FCQKVToContext(**{**before, **{role: fold(padded_rows, before[role]) for role in ("kernel", "bias")}})
+    def padded_channels(values: np.ndarray) -> np.ndarray:
+        return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, extra)])
+
+    def padded_gamma(values: np.ndarray) -> np.ndarray:
+        """The zeros lower the mean of a head's squares."""
+        return padded_channels(values * (size / padded.head_size) ** 0.5)
+
+    paddings = {
+        **dict.fromkeys(("kernel", "bias"), padded_rows),
+        **dict.fromkeys(("query_gamma", "key_gamma"), padded_gamma),
+        **dict.fromkeys(("rotary", "position_keys", "position_queries"), padded_channels),
+    }
+    before |= {role: fold(padding, before[role]) for role, padding in paddings.items() if role in before}
+    wider = ops.FCQKVToContext(**{**before, "head_epsilon": before["head_epsilon"] * size / padded.head_size})
     x = feeding(wider, f"padded {context.name}", context.dtype, [*context.shape[:-1], padded.width])
     wider.name = attention.name
     return ops.FC(**{**after, "x": x, "kernel": fold(padded_columns, after["kernel"])})
 
 
-RULES = [fc_attention, pad_heads]
+@rule(op.Pool(op.FC().named("fc")).named("pool"))
+def fc_max_pool(fc: gs.Node, pool: gs.Node, graph: gs.Graph) -> gs.Node | None:
+    """Under SPLADE, the FC's output has a value for each token and each word of the vocabulary."""
+    if pool.attrs["mode"] != "max" or fc.attrs["activation"] not in ops.bodies.RISING_ACTIVATIONS or fc.attrs["gated"]:
+        return None
+    require(is_used_once(graph, fc.outputs[0]), "the FC stands for itself")
+    return ops.FCMaxPool(**ops.operands(fc), mask=ops.operands(pool).get("mask"), activation=fc.attrs["activation"])
+
+
+RULES = [fc_attention, pad_heads, fc_max_pool]

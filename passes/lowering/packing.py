@@ -73,6 +73,17 @@ def _width(tensor: gs.Tensor) -> int | None:
     return None if None in widths else max([*filter(None, widths), *sizes])
 
 
+def _pack(mask: gs.Tensor, nodes: list[gs.Node]) -> gs.Node:
+    """Beside its real tokens, a sequence has room for one that is read even if it is padding."""
+    pools = [ops.arguments(node) for node in nodes if ops.picks_token(node)]
+    choices = {(each["mode"], each["padding_id"], id(each.get("input_ids"))) for each in pools}
+    require(len(choices) <= 1, "its outputs pick different tokens that may be padding")
+    if not pools or pools[0]["mode"] == "first":
+        return ops.Pack(mask=mask, keep_first=len(choices))
+    mode, ids, padding_id = (pools[0].get(name) for name in ("mode", "input_ids", "padding_id"))
+    return ops.Pack(mask=mask, input_ids=ids, keep_chosen=mode, padding_id=padding_id)
+
+
 def remove_padding(graph: gs.Graph) -> str | None:
     """Returns what stands in the way, if there is padding and it has to stay."""
     embeddings = [node for node in ops.plugins_in(graph) if ops.of(node).embeds]
@@ -84,10 +95,10 @@ def remove_padding(graph: gs.Graph) -> str | None:
         require(masks, "no attention is fused")
         require(len(embeddings) == 1, "the model does not have exactly one fused embedding")
         nodes, outputs = _trace(graph, embeddings[0], masks[0])
+        pack = _pack(masks[0], nodes)
     except Declined as obstacle:
         return str(obstacle)
 
-    pack = ops.Pack(mask=masks[0], keep_first=int(any(ops.reads(node) is ops.Reads.FIRST_TOKEN for node in nodes)))
     layout = feeding(pack, "token layout", INT32, [None, None])
     graph.nodes.append(pack)
     for node in nodes:

@@ -28,7 +28,7 @@ def _on_pooled(node: gs.Node, pool: gs.Node, pooled: dict[str, gs.Tensor], graph
     return ops.of(node)(**arguments)
 
 
-def _only_feeds(graph: gs.Graph, tensor: gs.Tensor, pool: gs.Node, depth: int = 8) -> bool:
+def _only_feeds(graph: gs.Graph, tensor: gs.Tensor, pool: gs.Node, depth: int = 12) -> bool:
     """Whether all that is made from the tensor treats tokens alone and ends in the pooling."""
     if depth == 0 or is_output(graph, tensor) or len(readers(tensor)) < len(tensor.outputs):
         return False
@@ -41,9 +41,11 @@ def _only_feeds(graph: gs.Graph, tensor: gs.Tensor, pool: gs.Node, depth: int = 
 @rule(op.Pool(var("x")).named("pool"))
 def pick_token_early(x: gs.Tensor, pool: gs.Node, graph: gs.Graph) -> gs.Node | None:
     """Under a classifier, the last layer needs the other tokens only as keys and values."""
-    if (last := made_by(x)) is None or not (ops.of(last).normalises and ops.is_token_wise(last)):
+    if (last := made_by(x)) is None or not ops.is_token_wise(last):
         return None
-    require(ops.reads(pool) is ops.Reads.FIRST_TOKEN and _only_feeds(graph, x, pool), "other tokens are read")
+    if not ops.of(last).normalises and ops.reads(pool) is not ops.Reads.CHOSEN_TOKEN:  # such heads pick after their FC
+        return None
+    require(ops.picks_token(pool) and _only_feeds(graph, x, pool), "other tokens are read")
     node = _on_pooled(last, pool, {}, graph)
     node.name = f"pooled {last.name}"
     return node

@@ -16,6 +16,7 @@ from pipeline.plugins import ops
 Description = dict[str, Any]
 MEANINGS = {
     "EmbLayerNorm": "looks up the embeddings, adds them and normalises",
+    "Embedding": "looks up the embeddings and adds them",
     "QKVToContext": "attention",
     "SkipLayerNorm": "adds the residual and normalises",
     "FC": "a linear layer, with its activation",
@@ -27,6 +28,9 @@ MEANINGS = {
     "FCSkip": "a linear layer that adds the residual",
     "NormFC": "a linear layer that normalises its input",
     "FCQKVToContext": "the query, key and value layers, with attention",
+    "Residual": "adds the residual",
+    "NormSkip": "normalises a block's output and adds the residual",
+    "FCMaxPool": "a linear layer, and each output's maximum over a text's tokens",
     "FinishNorm": "a normalisation on its own",
 }
 

@@ -84,6 +84,7 @@ class Signature:
         unpacking = [(t.name, node) for t in graph.outputs if (node := made_by(t)) and ops.of(node).unpacks]
         unpadded = [name for name, node in unpacking if "layout" in ops.operands(node)]
         packs = all(map(ops.is_plugin, graph.nodes)) and ops.layout_of(graph) is not None
+        packs = packs and not any(ops.reads(node) is ops.Reads.CHOSEN_TOKEN for node in graph.nodes)
         outputs = [tensor.name for tensor in graph.outputs]
         return Signature(list(map(_describe, graph.inputs)), outputs, longest_sequence(graph), unpadded, packs)
 
@@ -143,7 +144,7 @@ def _describe(tensor: gs.Variable) -> Input:
             if ops.is_plugin(node):
                 operands = ops.operands(node)
                 found = next(name for name, operand in operands.items() if operand is source)
-                if found in _TABLES or found == MASK:
+                if found == MASK or _TABLES.get(found) in operands:
                     role = found
                     limits.append(operands[_TABLES[found]].shape[0] if found in _TABLES else 2)
             elif node.op == "Gather" and is_constant(node.inputs[0]) and not node.attrs.get("axis"):

@@ -80,8 +80,11 @@ def _hidden_size(fused: Model) -> int:
 def _plugin_config(fused: Model, settings: Settings) -> lowering.PluginConfig:
     enabled = {
         ops.EmbLayerNorm.name: settings.embedding_plugin,
+        ops.Embedding.name: settings.embedding_plugin,
         ops.QKVToContext.name: settings.attention_plugin,
         ops.SkipLayerNorm.name: settings.skip_layer_norm_plugin,
+        ops.Residual.name: settings.skip_layer_norm_plugin,
+        ops.FinishNorm.name: settings.skip_layer_norm_plugin,
         ops.FC.name: settings.gemm_plugin,
     }
     disabled = frozenset(op for op, on in enabled.items() if not on)

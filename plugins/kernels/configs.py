@@ -18,10 +18,11 @@ class Epilogue:
     """What a GEMM does with its products. The steps, in order, and the kernels' operands for each:
 
     rescale     times `kernel_scale`, where x and the weights have 8 bits
-    normalise   times each row's gain from `statistics`, where x is the sum before a deferred LayerNorm
+    normalise   times each row's gain from `statistics`, where x is the sum before a deferred norm
     bias        plus `bias`
     activation
-    residual    plus `skip`. If that is such a sum, it is first normalised by `statistics` and `skip_gamma`.
+    scale       times `sum_scale`
+    residual    plus `skip`, times `skip_scale`. A sum may first be normalised by `statistics` and `skip_gamma`.
                 The statistics of the new sum go to `y_statistics`.
     store       to `y`, and to `copy` if there is one. For 8 bits, `y_scale` holds the scale and any zero points.
     """
@@ -32,7 +33,10 @@ class Epilogue:
     activation: str = "none"
     adds_skip: bool = False
     normalizes: Literal["x", "skip"] | None = None
-    epsilon: float = 0.0  # of that LayerNorm
+    epsilon: float = 0.0  # of that norm
+    sum_scale: float = 1.0
+    skip_scale: float = 1.0
+    centres: bool = True  # whether the norm of the new sum needs its mean
     slots: int = FEWEST_SLOTS  # for each row, in `statistics` and `y_statistics`
 
     @property

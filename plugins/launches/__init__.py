@@ -55,7 +55,7 @@ def _shapes(node: gs.Node, max_sequence: int) -> tuple[list[tuple[Size, ...]], t
         case Output.VALUE_PER_TOKEN:
             return inputs, leading
         case Output.LAYOUT:  # its kernel holds a whole sequence, so a longer one is refused
-            return [(leading[0], leading[1].min(max_sequence))], layout
+            return [(leading[0], leading[1].min(max_sequence)), *inputs[1:]], layout
 
 
 def _announced(node: gs.Node) -> bool:

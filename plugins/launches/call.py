@@ -7,6 +7,7 @@ from typing import Any
 from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.launches.tiles import Choose
 from pipeline.plugins.ops.attention import Attention
+from pipeline.plugins.ops.norms import KINDS
 from pipeline.plugins.plan import Buffer, Expr, Launch
 
 
@@ -27,6 +28,11 @@ class Call:
     def attention(self) -> Attention:
         """Of an op that attends."""
         return Attention.described(self.inputs, self.attributes, self.y.width)
+
+    @property
+    def centres_sum(self) -> bool:
+        """Whether it writes a sum for a norm that takes away the mean."""
+        return "sum_norm" in self.attributes and KINDS[self.attributes["sum_norm"]].centres
 
     def buffers(self, *roles: str) -> dict[str, Buffer | None]:
         """Kernel arguments named after roles. An absent operand is None, and its code is compiled out."""

@@ -16,6 +16,9 @@ def epilogue_of(call: Call, slots: int, y: Buffer) -> Epilogue:
         rescales="kernel_scale" in call.inputs,
         activation=call.attributes.get("activation", "none"),
         adds_skip=adds_skip,
+        sum_scale=call.attributes.get("sum_scale", 1.0),
+        skip_scale=call.attributes["skip_scale"] if adds_skip else 1.0,
+        centres=call.centres_sum or not adds_skip,
     )
     # What a kernel does not use keeps its default, so that more nodes share one binary.
     if "x" in call.statistics:

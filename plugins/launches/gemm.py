@@ -19,6 +19,7 @@ def problem_of(call: Call) -> Problem:
     """The first layer reads no deferred LayerNorm. It takes the tiles of the others, with room for their gamma."""
     x, epilogue = call.inputs["x"], epilogue_of(call, FEWEST_SLOTS, call.y)
     epilogue = replace(epilogue, normalizes="skip" if epilogue.adds_skip else None, epsilon=0.0)
+    epilogue = replace(epilogue, sum_scale=1.0, skip_scale=1.0, centres=True)  # these cost nothing
     return Problem(call.y.width, x.width, x.dtype.itemsize, epilogue, call.target)
 
 

@@ -1,7 +1,11 @@
-"""Launches of the kernels that move or normalise rows: all but GEMM and attention."""
+"""Launches of the kernels that move or normalise rows, or pool them."""
+
+from dataclasses import replace
 
 from pipeline.plugins.kernels.constants import GROUP_TOKENS
 from pipeline.plugins.launches.call import Call, only
+from pipeline.plugins.launches.problem import SLOTS
+from pipeline.plugins.ops.bodies import CHOICES
 from pipeline.plugins.plan import Buffer, Expr, Launch, next_power_of_two
 
 # Up to this many rows, a kernel's time is its latency, which more warps to a row shorten.
@@ -12,6 +16,10 @@ FEWEST_GROUPED_ROWS, _LEAST_GROUP_TOKENS = 704, 104
 
 def _warps_for(elements: int, per_thread: int) -> int:
     return min(max(elements // (32 * per_thread), 1), 16)
+
+
+def _norm_of(call: Call) -> dict[str, object]:
+    return {"EPSILON": call.attributes.get("epsilon", 0), "NORM": call.attributes.get("norm", "layer")}
 
 
 def may_group(batch: Expr, sequence: Expr) -> Expr:
@@ -28,8 +36,9 @@ def pack(call: Call) -> list[Launch]:
     at_once = (batch <= most) & ~grouped
 
     def measure(count: int, when: Expr) -> Launch:
-        sizes = {"KEEP_FIRST": call.attributes["keep_first"], "SEQUENCES": count, "BLOCK": block}
-        arguments, warps = {**common, **call.buffers("mask"), **sizes}, _warps_for(count * block, 8)
+        keep = "first" if call.attributes["keep_first"] else call.attributes["keep_chosen"]
+        sizes = {"KEEP": keep, "PADDING_ID": call.attributes["padding_id"], "SEQUENCES": count, "BLOCK": block}
+        arguments, warps = {**common, **call.buffers("mask", "input_ids"), **sizes}, _warps_for(count * block, 8)
         return Launch("common.packing.measure", batch.ceil_div(count), arguments, warps, when=when)
 
     stacks = [
@@ -55,7 +64,7 @@ def unpack(call: Call) -> list[Launch]:
         "FIRST_COLUMN": call.attributes.get("column", 0),
         "COLUMNS": columns,
         "FILL": call.attributes.get("fill", 0),
-        "EPSILON": call.attributes.get("epsilon", 0),
+        **_norm_of(call),
         "TOKENS": tokens,
         "BLOCK": block,
     }
@@ -91,7 +100,8 @@ def embedding(call: Call) -> list[Launch]:
         "WIDTH": call.y.width,
         "POSITIONS_FROM": call.attributes["positions"],
         "OFFSET": call.attributes["position_offset"],
-        "EPSILON": call.attributes["epsilon"],
+        **_norm_of(call),
+        "WORD_SCALE": call.attributes["word_scale"],
         "TOKENS": tokens,
         "BLOCK": block,
     }
@@ -102,7 +112,7 @@ def embedding(call: Call) -> list[Launch]:
 
 def _by_rows(call: Call, kernel: str, arguments: dict[str, object]) -> list[Launch]:
     rows, block = call.y.rows, next_power_of_two(call.y.width)
-    common = {"y": call.y, "rows": rows, "WIDTH": call.y.width, "EPSILON": call.attributes["epsilon"], "BLOCK": block}
+    common = {"y": call.y, "rows": rows, "WIDTH": call.y.width, "BLOCK": block}
     # Few rows are done soonest without a look at how many of them are real.
     few = Launch(kernel, rows, {**arguments, **common, "layout": None, "ROWS": 1}, _warps_for(block, 8))
     if call.max_rows <= _FEW_ROWS:
@@ -116,11 +126,35 @@ def _by_rows(call: Call, kernel: str, arguments: dict[str, object]) -> list[Laun
 def norm(call: Call) -> list[Launch]:
     """Of x, or of its sum with a skip."""
     operands = call.buffers("x", "skip", "gamma", "beta")
-    return _by_rows(call, "common.norm.skip_layer_norm", {**operands, "y_scale": call.scale_for(call.y)})
+    return _by_rows(
+        call, "common.norm.skip_layer_norm", {**operands, **_norm_of(call), "y_scale": call.scale_for(call.y)}
+    )
+
+
+def residual(call: Call) -> list[Launch]:
+    """With statistics, in as many slots as their readers expect for the number of rows."""
+    arguments = {
+        **call.buffers("x", "gamma", "beta", "skip"),
+        **_norm_of(call),
+        "y_statistics": call.statistics.get("y"),
+        "SUM_SCALE": call.attributes.get("sum_scale", 1.0),
+        "SKIP_SCALE": call.attributes.get("skip_scale", 1.0),
+        "CENTRES": call.centres_sum,
+    }
+    if "y" not in call.statistics:
+        return _by_rows(call, "common.norm.residual", {**arguments, "SLOTS": 0})
+    rows, launches = call.y.rows, []
+    for (after, most), slots in SLOTS.items():
+        if after < call.max_rows:
+            served = replace(call, max_rows=min(most, call.max_rows))
+            variants = _by_rows(served, "common.norm.residual", {**arguments, "SLOTS": slots})
+            launches += only((rows > after) & (rows <= most), variants[after >= _FEW_ROWS :])
+    return launches
 
 
 def add_skip(call: Call, product: Buffer, parts: int, slots: int) -> list[Launch]:
-    statistics = {"y_statistics": call.statistics["y"], "SLOTS": slots}
+    statistics = {"y_statistics": call.statistics["y"], "SLOTS": slots, "CENTRES": call.centres_sum}
+    statistics |= {"EPSILON": call.attributes["epsilon"], "SKIP_SCALE": call.attributes["skip_scale"]}
     operands = {"x": product, "skip": call.inputs["skip"], "gamma": call.inputs.get("skip_gamma")}
     operands |= {"copy": call.copy, "y_scale": call.scale_for(call.copy)}
     return _by_rows(call, "common.statistics.add_skip", {**operands, **statistics, "SPLIT_K": parts})
@@ -129,16 +163,35 @@ def add_skip(call: Call, product: Buffer, parts: int, slots: int) -> list[Launch
 def pool(call: Call) -> list[Launch]:
     batch, sequence = map(Expr.of, call.inputs["x"].shape[:2])
     mode = call.attributes["mode"]
-    block = 1024 if mode == "first" else 128
+    one_token = mode in ("first", "first_real", "last_real", *CHOICES)
+    block = 1024 if one_token else 128
     sizes = {
         "WIDTH": call.y.width,
         "MODE": mode,
+        "ONE_TOKEN": one_token,
+        "PADDING_ID": call.attributes["padding_id"],
         "SPREADS_NAN": bool(call.attributes.get("spreads_nan")),
         "TOKENS": 32,
         "BLOCK": block,
     }
-    arguments = {**call.buffers("x", "mask", "layout"), "y": call.y, "sequence": sequence, **sizes}
+    arguments = {**call.buffers("x", "mask", "input_ids", "layout"), "y": call.y, "sequence": sequence, **sizes}
     return [Launch("common.pooling.pool", batch * Expr.of(call.y.width).ceil_div(block), arguments)]
+
+
+def fc_max_pool(call: Call) -> list[Launch]:
+    x, width = call.inputs["x"], call.y.width
+    batch, sequence = map(Expr.of, x.shape[:2])
+    tile_n, tile_k = (128, 64) if x.dtype.itemsize == 2 else (64, 32)
+    arguments = {
+        **call.buffers("x", "kernel", "bias", "mask", "layout"),
+        **{"y": call.y, "batch": batch, "sequence": sequence, "N": width, "K": x.width},
+        **{"ACTIVATION": call.attributes["activation"], "TILE_N": tile_n, "TILE_K": tile_k},
+    }
+    grid = batch * Expr.of(width).ceil_div(tile_n)
+    return [
+        Launch("portable.max_pooling.gemm_max", grid, {**arguments, "TOKENS": tokens}, 4, 3, when=when)
+        for tokens, when in ((32, sequence <= 64), (tile_n, sequence > 64))
+    ]
 
 
 def spread_nan(call: Call) -> list[Launch]:

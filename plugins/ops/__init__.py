@@ -1,6 +1,5 @@
 """Every plugin op, declared once. Nodes, ONNX functions, the library's creators and the traits come from here."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -55,16 +54,6 @@ def _pool_reads(attributes: Attributes) -> Reads:
     return Reads.CHOSEN_TOKEN if attributes["mode"] in bodies.CHOICES else Reads.UNMASKED_TOKENS
 
 
-def _unless(supported: Callable[[gs.Node], bool], reason: str) -> Callable[[gs.Node], str | None]:
-    return lambda node: None if supported(node) else reason
-
-
-def _norm_limit(node: gs.Node) -> str | None:
-    plain = node.attrs["norm"] == "layer" and node.attrs.get("word_scale", 1) == 1
-    whole = not of(node).embeds or "position_embeddings" in operands(node)
-    return _row_fits(node) if plain and whole else "its norm or embeddings are of a new kind"
-
-
 def _fc_limit(node: gs.Node) -> str | None:
     if node.attrs["gated"]:
         return "it has a gate"
@@ -79,18 +68,18 @@ EmbLayerNorm = Op(
     body=bodies.embedding,
     launch="tokens.embedding",
     reads=Reads.OWN_TOKEN,
-    limit=_norm_limit,
+    limit=_row_fits,
     normalises=True,
     writes_residual=True,
 )
 Embedding = Op(
     "Embedding",
-    [*_LOOKUPS, *_LAYOUT],
+    [*_LOOKUPS, *_UPCOMING, *_LAYOUT],
     _LOOKUP_ATTRIBUTES,
     body=bodies.embedding,
     launch="tokens.embedding",
     reads=Reads.OWN_TOKEN,
-    limit=lambda node: "its embeddings have no norm",
+    limit=_row_fits,
 )
 QKVToContext = Op(
     "QKVToContext",
@@ -109,7 +98,7 @@ SkipLayerNorm = Op(
     body=bodies.skip_layer_norm,
     launch="tokens.norm",
     reads=Reads.OWN_TOKEN,
-    limit=_norm_limit,
+    limit=_row_fits,
     normalises=True,
 )
 # The two halves of SkipLayerNorm, for a sum that has other readers, or a norm of something else.
@@ -119,7 +108,7 @@ Residual = Op(
     body=bodies.residual,
     launch="tokens.residual",
     reads=Reads.OWN_TOKEN,
-    limit=lambda node: "it is a residual with no norm",
+    limit=_row_fits,
 )
 FinishNorm = Op(
     "FinishNorm",
@@ -128,7 +117,7 @@ FinishNorm = Op(
     body=bodies.finish_norm,
     launch="tokens.norm",
     reads=Reads.OWN_TOKEN,
-    limit=_norm_limit,
+    limit=_row_fits,
     normalises=True,
 )
 FC = Op(
@@ -147,7 +136,6 @@ Pool = Op(
     body=bodies.pool,
     launch="tokens.pool",
     reads=_pool_reads,
-    limit=_unless(lambda node: node.attrs["mode"] not in bodies.CHOICES, "it picks a token that may be padding"),
     output=Output.ROW_PER_SEQUENCE,
 )
 Normalize = Op(
@@ -173,8 +161,13 @@ SpanLogits = Op(
 # The ops that only `build` writes.
 Pack = Op(
     "Pack",
-    holding(Holds.MASK, "mask"),
-    {"keep_first": Attribute(0)},
+    [*holding(Holds.MASK, "mask"), *holding(Holds.IDS, "input_ids?")],
+    {
+        "keep_first": Attribute(0),
+        # Or else it keeps the token that a Pool of this mode picks.
+        "keep_chosen": Attribute("none", ("none", *bodies.CHOICES), added_later=True),
+        "padding_id": Attribute(0, added_later=True),
+    },
     body=bodies.pack,
     launch="tokens.pack",
     reads=Reads.UNMASKED_TOKENS,
@@ -190,16 +183,33 @@ Unpack = Op(
     reads=Reads.OWN_TOKEN,
     unpacks=True,
 )
+# A sum is sum_scale * (what is added) + skip_scale * skip. Its statistics are those of the kind `sum_norm`, and it is
+# centred if that kind centres: see passes/lowering/streams.py.
+_HELD_SUM = {
+    "sum_scale": Attribute(1.0, added_later=True),
+    "skip_scale": Attribute(1.0, added_later=True),
+    "sum_norm": Attribute("layer", norms.KINDS, added_later=True),
+}
 # A deferred norm: FCSkip gives the sum before it, and the sum's readers normalise. `norm` and `epsilon` are always
 # those of the sum that a node reads. A sum's own gamma and beta are folded into its readers, and noted for `validate`.
 FCSkip = Op(
     "FCSkip",
     [*_LINEAR, *_SKIP, *holding(Holds.WEIGHTS, "skip_gamma?"), *_OF_BUILT_GEMM],
-    {**norms.ATTRIBUTES, "own_norm": Attribute()},
+    {**norms.ATTRIBUTES, "own_norm": Attribute(), **_HELD_SUM},
     body=bodies.fc_skip,
     launch="gemm.fc_skip",
     reads=Reads.OWN_TOKEN,
     writes_residual=True,
+    writes_statistics=True,
+)
+# Such a sum with no GEMM. With gamma, x passes a norm first.
+NormSkip = Op(
+    "NormSkip",
+    [*_X, *holding(Holds.WEIGHTS, "gamma? beta?"), *_SKIP, *_LAYOUT],
+    {**norms.ATTRIBUTES, **_HELD_SUM},
+    body=bodies.norm_skip,
+    launch="tokens.residual",
+    reads=Reads.OWN_TOKEN,
     writes_statistics=True,
 )
 NormFC = Op(
@@ -218,6 +228,16 @@ FCQKVToContext = Op(
     launch="attention.fc_attention",
     reads=Reads.UNMASKED_TOKENS,
     attends=True,
+)
+# An FC, then a Pool of the mode "max".
+FCMaxPool = Op(
+    "FCMaxPool",
+    [*_LINEAR, *holding(Holds.MASK, "mask?"), *_LAYOUT],
+    {"activation": Attribute("none", bodies.RISING_ACTIVATIONS), **_GIVES_RESULTS},
+    body=bodies.fc_max_pool,
+    launch="tokens.fc_max_pool",
+    reads=Reads.UNMASKED_TOKENS,
+    output=Output.ROW_PER_SEQUENCE,
 )
 
 OPS = {op.name: op for op in list(globals().values()) if isinstance(op, Op)}
@@ -245,6 +265,11 @@ def of(node: gs.Node) -> Op:
 def reads(node: gs.Node) -> Reads:
     declared = of(node).reads
     return declared if isinstance(declared, Reads) else declared(node.attrs)
+
+
+def picks_token(node: gs.Node) -> bool:
+    """Whether it is a plugin whose output is a copy of one token of each sequence, be that real or not."""
+    return is_plugin(node) and reads(node) in (Reads.FIRST_TOKEN, Reads.CHOSEN_TOKEN)
 
 
 def is_token_wise(node: gs.Node) -> bool:

@@ -141,7 +141,9 @@ def check(node: gs.Node) -> None:
     if ("query_gamma" in tables) != ("key_gamma" in tables) or ("distance_buckets" in tables) != bool(terms):
         raise ValueError("it lacks one of the operands that go together")
     by_channel = [*terms, *(tables[role] for role in ("query_gamma", "key_gamma", "rotary") if role in tables)]
-    if any(table.shape[-1] != Attention.of(node).head_size for table in by_channel):
+    projected = tables["kernel"].shape[0] if "kernel" in tables else tables["qkv"].shape[-1]
+    heads = node.attrs["num_heads"] + 2 * (node.attrs["num_kv_heads"] or node.attrs["num_heads"])
+    if any(table.shape[-1] * heads != projected for table in by_channel):
         raise ValueError("a table is not as wide as its heads")
     if terms:
         buckets = tables["distance_buckets"].values

@@ -39,6 +39,7 @@ ACTIVATIONS = {
         logarithm = Log(raised)
         activated = CastLike(logarithm, linear)""",
 }
+RISING_ACTIVATIONS = ("none", "relu", "tanh", "log1p_relu")  # they never fall
 _GATE = """
     half = Constant<value_float=0.5>()
     halved = Mul(wide, half)
@@ -427,16 +428,19 @@ def skip_layer_norm(has: Roles, attributes: Attributes) -> str:
     return "sum = Add(x, skip)\n" + _normalise("sum", attributes)
 
 
+def _real_tokens(has: Roles) -> str:
+    if mask := _mask_of(has):
+        return f"is_real = Cast<to=9>({mask})"
+    return "size = Shape<end=2>(x)\n is_real = ConstantOfShape<value=bool[1] {1}>(size)"
+
+
 def pool(has: Roles, attributes: Attributes) -> str:
     mode = attributes["mode"]
     if mode == "first":
         return "zero = Constant<value_int=0>()\n y = Gather<axis=1>(x, zero)"
     if mode in CHOICES:
         return CHOICES[mode] + "y = GatherND<batch_dims=1>(x, chosen)"
-    if mask := _mask_of(has):
-        text = f"is_real = Cast<to=9>({mask})"
-    else:
-        text = "size = Shape<end=2>(x)\n is_real = ConstantOfShape<value=bool[1] {1}>(size)"
+    text = _real_tokens(has)
     text += """
         real = Cast<to=1>(is_real)
         wide = Cast<to=1>(x)
@@ -507,9 +511,47 @@ def fc_attention(has: Roles, attributes: Attributes) -> str:
     return _linear("qkv", has, attributes, attributes["normalizes"]) + attention(has, attributes)
 
 
+def _held_sum(added: str, attributes: Attributes, y: str) -> str:
+    if attributes["sum_scale"] == attributes["skip_scale"] == 1:
+        return f"{y} = Add({added}, skip)"
+    return f"""
+        sum_factor = Constant<value_float:float=@sum_scale>()
+        skip_factor = Constant<value_float:float=@skip_scale>()
+        scaled_addend = Mul({added}, sum_factor)
+        scaled_skip = Mul(skip, skip_factor)
+        {y} = Add(scaled_addend, scaled_skip)"""
+
+
+def norm_skip(has: Roles, attributes: Attributes) -> str:
+    text = _normalise("x", attributes, "normal") if "gamma" in has else "normal = Identity(x)"
+    if not norms.KINDS[attributes["sum_norm"]].centres:
+        return f"{text}\n{_held_sum('normal', attributes, 'y')}"
+    return f"""{text}
+        {_held_sum("normal", attributes, "total")}
+        last = Constant<value_ints=[-1]>()
+        mean = ReduceMean(total, last)
+        y = Sub(total, mean)"""
+
+
+def fc_max_pool(has: Roles, attributes: Attributes) -> str:
+    activation = ACTIVATIONS[attributes["activation"]]
+    return f"""{_linear("products", has, attributes)}
+        {_real_tokens(has)}
+        real = Cast<to=1>(is_real)
+        axis_one = Constant<value_ints=[1]>()
+        axis_two = Constant<value_ints=[2]>()
+        real_rows = Unsqueeze(is_real, axis_two)
+        lowest = Constant<value_float={LOWEST}>()
+        candidates = Where(real_rows, products, lowest)
+        linear = ReduceMax<keepdims=0>(candidates, axis_one)
+        {activation}
+        any_real = ReduceMax(real, axis_one)
+        y = Mul(activated, any_real)"""
+
+
 def fc_skip(has: Roles, attributes: Attributes) -> str:
     if "skip_gamma" not in has:
-        return _linear("linear", has, attributes) + "y = Add(linear, skip)"
+        return _linear("linear", has, attributes) + _held_sum("linear", attributes, "y")
     layer_norm = f"normal = {_LAYER_NORM}(skip, skip_gamma)"
     return f"""{_linear("linear", has, attributes)}
         {layer_norm if _centres(attributes) else _rms_norm("skip", "normal", "skip_gamma")}

@@ -1,10 +1,10 @@
-"""Embedding lookups + LayerNorm, written straight to the tokens' packed rows."""
+"""Embedding lookups and their norm, if any, written straight to the tokens' packed rows."""
 
 import triton
 import triton.language as tl
 
 from pipeline.plugins.kernels.common.hardware import await_inputs
-from pipeline.plugins.kernels.common.norm import layer_norm
+from pipeline.plugins.kernels.common.norm import normalised
 from pipeline.plugins.kernels.common.packing import FAULTY, locate, positions_of, record_of
 from pipeline.plugins.kernels.common.quantising import as_stored
 
@@ -44,6 +44,8 @@ def embed(
     POSITIONS_FROM: tl.constexpr,
     OFFSET: tl.constexpr,
     EPSILON: tl.constexpr,
+    NORM: tl.constexpr,
+    WORD_SCALE: tl.constexpr,
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -71,13 +73,16 @@ def embed(
         place = position + OFFSET
 
     total = _look_up(word_embeddings, ids, kept, column, WORDS, WIDTH)
+    if WORD_SCALE != 1:
+        total *= WORD_SCALE
     if token_type_embeddings is not None:
         kind = tl.zeros_like(position)
         if token_type_ids is not None:
             kind = tl.load(token_type_ids + b * type_stride + position, inside, 0)
         total += _look_up(token_type_embeddings, kind, kept, column, TYPES, WIDTH)
-    total += _look_up(position_embeddings, place, kept, column, POSITIONS, WIDTH)
-    normal = layer_norm(tl.where(spoilt, float("nan"), total), gamma, beta, column, WIDTH, EPSILON)
+    if position_embeddings is not None:
+        total += _look_up(position_embeddings, place, kept, column, POSITIONS, WIDTH)
+    normal = normalised(tl.where(spoilt, float("nan"), total), gamma, beta, column, WIDTH, EPSILON, NORM)
     at, wanted = row[:, None] * WIDTH + column, kept[:, None] & (column < WIDTH)
     tl.store(y + at, normal, wanted)
     if copy is not None:

@@ -1,7 +1,7 @@
 """Padding removal: the layout tensor, how it is made, and how other kernels read it.
 
 Packed tokens fill the first rows of a [batch * sequence, width] buffer, one sequence after another.
-A sequence holds its real tokens in order, which are its keys, then its token 0 if that is padding and is read.
+A sequence holds its real tokens in order, which are its keys, then the token that a pooling picks, if that is padding.
 The layout is int32 [batch, HEADER + 2 * sequence]. Each of its rows holds:
 
     START, LENGTH, KEYS   the sequence's first packed row, its tokens, and how many of those are real
@@ -109,10 +109,12 @@ def real_rows(layout: tl.tensor, mask: tl.tensor, b: tl.tensor, position: tl.ten
 @triton.jit
 def measure(
     mask: tl.tensor,
+    input_ids: tl.tensor,
     layout: tl.tensor,
     batch: tl.tensor,
     sequence: tl.tensor,
-    KEEP_FIRST: tl.constexpr,
+    KEEP: tl.constexpr,
+    PADDING_ID: tl.constexpr,
     SEQUENCES: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -126,8 +128,14 @@ def measure(
     real = (given != 0).to(tl.int32)
     keys, faulty = tl.sum(real, 1, keep_dims=True), tl.max(tl.where(given != 1, real, 0), 1, keep_dims=True)
     slot = tl.where(real != 0, tl.cumsum(real, 1) - 1, -1)
-    if KEEP_FIRST:
-        slot = tl.where(inside & (position == 0) & (real == 0), keys, slot)
+    if KEEP != "none":  # a mode of pooling
+        if KEEP == "last_word":
+            is_word = inside & (tl.load(input_ids + b * sequence + position, inside, 0) != PADDING_ID)
+            kept = tl.max(tl.where(is_word, position, 0), 1, keep_dims=True)
+        else:
+            tl.static_assert(KEEP == "first" or KEEP == "last", "unknown token to keep")
+            kept = 0 if KEEP == "first" else sequence - 1
+        slot = tl.where(inside & (position == kept) & (real == 0), keys, slot)
     length = tl.max(slot, 1, keep_dims=True) + 1
     tl.store(record + HEADER + position, slot, inside)
     tl.store(record + HEADER + sequence + slot, position, slot >= 0)

@@ -11,7 +11,7 @@ from pipeline.plugins.kernels.common.packing import real_rows
 def holds_nan(
     x: tl.tensor, mask: tl.tensor, layout: tl.tensor, b: tl.tensor, sequence: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """Whether any real token of sequence b does. After a LayerNorm, one column tells."""
+    """Whether any real token of sequence b does. After a norm, one column tells."""
     found = tl.zeros([128], tl.int32)
     for first in range(0, sequence, 128):
         row, real = real_rows(layout, mask, b, first + tl.arange(0, 128), sequence)

@@ -1,7 +1,8 @@
-"""The deferred LayerNorm: FCSkip leaves its sum unnormalised, and its readers finish the job in their epilogues.
+"""The deferred norm: FCSkip leaves its sum unnormalised, and its readers finish the job in their epilogues.
 
 The sum's tensor holds dense [rows, width] values, then the statistics. Each row has slots, and a slot is a pair in
-FP32: a partial sum of the row, and of its squares. A row's slots add up to its totals.
+FP32: a partial sum of the row, and of its squares. A row's slots add up to its totals. For RMSNorm, which takes away
+no mean, the writer stores sums of zero, so readers need not know the kind of norm.
 """
 
 import triton
@@ -50,6 +51,22 @@ def store_statistics(
 
 
 @triton.jit
+def store_row_statistics(
+    statistics: tl.tensor,
+    values: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    wanted: tl.tensor,
+    SLOTS: tl.constexpr,
+    CENTRES: tl.constexpr,
+) -> None:
+    """Of whole rows."""
+    slot, squares = tl.arange(0, SLOTS)[None, :], tl.sum(values * values, 1, keep_dims=True)
+    sums = tl.sum(values, 1, keep_dims=True) if CENTRES else tl.zeros_like(squares)
+    store_statistics(statistics, row, slot, rows, (sums, squares), slot == 0, wanted)
+
+
+@triton.jit
 def mean_and_gain(sums: tl.tensor, squares: tl.tensor, WIDTH: tl.constexpr, EPSILON: tl.constexpr) -> tuple:
     """One pass is enough here: folding has centred everything in the sum but the previous norm's own output."""
     mean = tl.sum(sums, 1, keep_dims=True) * (1.0 / WIDTH)
@@ -71,6 +88,8 @@ def add_skip(
     SPLIT_K: tl.constexpr,
     SLOTS: tl.constexpr,
     EPSILON: tl.constexpr,
+    SKIP_SCALE: tl.constexpr,
+    CENTRES: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
@@ -89,10 +108,10 @@ def add_skip(
         scale = tl.load(gamma + tl.broadcast_to(column, total.shape), inside, 0)
         mean, gain = mean_and_gain(total, total * total, WIDTH, EPSILON)
         total = (total - mean) * gain * scale
+    if SKIP_SCALE != 1:
+        total *= SKIP_SCALE
     total += product
     tl.store(y + at, total, inside)
     if copy is not None:
         tl.store(copy + at, as_stored(total, y_scale, column, WIDTH, copy.dtype.element_ty), inside)
-    slot = tl.arange(0, SLOTS)[None, :]
-    totals = tl.sum(total, 1, keep_dims=True), tl.sum(total * total, 1, keep_dims=True)
-    store_statistics(y_statistics, row, slot, rows, totals, slot == 0, row < live)
+    store_row_statistics(y_statistics, total, row, rows, row < live, SLOTS, CENTRES)

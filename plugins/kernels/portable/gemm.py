@@ -83,6 +83,8 @@ def gemm(
             total *= mean_and_gain(sums, squares, K, EPILOGUE.epsilon)[1]
         total += tl.load(bias + column, column < tl.where(part == 0, N, 0), 0).to(tl.float32)
         total = activate(total, EPILOGUE.activation, EXACT)
+        if EPILOGUE.sum_scale != 1:
+            total *= EPILOGUE.sum_scale
         if TMA_STORE:
             y.store([m, n], as_stored(total, y_scale, column, N, y.dtype))
         else:

@@ -1,6 +1,6 @@
 """The GEMM for sm_90, with its epilogues.
 
-GEMM is a configs.Sm90Gemm, and common/statistics.py describes the deferred LayerNorm.
+GEMM is a configs.Sm90Gemm, and common/statistics.py describes the deferred norm.
 """
 
 from triton.experimental import gluon
@@ -38,10 +38,14 @@ def _summed(total: gl.tensor, norms: gl.tuple, own: gl.tuple, CHUNK: gl.constexp
     mean, gain = norms
     staging, _, vectors = own
     values = epilogue.linear(total, 1.0 if GEMM.epilogue.adds_skip else gain, vectors, CHUNK, GEMM)
+    if GEMM.epilogue.sum_scale != 1:
+        values *= GEMM.epilogue.sum_scale
     if GEMM.epilogue.adds_skip:
         skip = staging.index(CHUNK).load(total.type.layout).to(gl.float32)
         if GEMM.epilogue.normalizes == "skip":
             skip = (skip * gain - mean * gain) * columns_of(vectors, "skip_gamma", CHUNK, GEMM)
+        if GEMM.epilogue.skip_scale != 1:
+            skip *= GEMM.epilogue.skip_scale
         values += skip
     return values
 
@@ -104,6 +108,8 @@ def _store_statistics(
     """This tile's slot gets its sums. The slots that no tile has are zeroed, by all tiles together."""
     row, slot = epilogue.slots_of(m, GEMM)
     totals = hopper.by_row(gl.sum(sums[0], 1), row), hopper.by_row(gl.sum(sums[1], 1), row)
+    if not GEMM.epilogue.centres:
+        totals = gl.zeros_like(totals[1]), totals[1]
     wanted = (row < rows) & (slot % GEMM.tiles_n == (n + GEMM.overlap) // GEMM.tile.n)
     store_statistics(y_statistics, row, slot, rows, totals, slot < GEMM.tiles_n, wanted)
 
