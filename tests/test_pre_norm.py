@@ -8,7 +8,9 @@ import pytest
 from pipeline.passes import lowering
 from pipeline.passes.lowering.reference import as_reference
 from pipeline.plugins import ops
+from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.dtypes import FLOAT16, FLOAT32
+from pipeline.plugins.launches import plan_of
 from pipeline.validation import layers
 from pipeline.validation.feeds import Feed
 from tests.graphs import Builder, assert_close, feeds_for, lowered_for, pre_norm, reference
@@ -52,7 +54,8 @@ def test_norm_after_a_block_shares_the_residuals_kernel(kind):
 def test_stream_is_not_centred_if_any_norm_would_notice():
     model = pre_norm("layer")
     model.graph.nodes[-1].attrs["norm"] = "rms"
-    assert {node.attrs["sum_norm"] for node in sums(model := lowered(model))} == {"rms"}
+    model = lowered(model)
+    assert {node.attrs["sum_norm"] for node in sums(model)} == {"rms"}
     assert "NormFC" not in kinds(model)
 
 
@@ -98,15 +101,29 @@ def test_maximum_over_tokens_joins_its_gemm():
     assert kinds(lowered(model))[-2:] == ["FinishNorm", "FCMaxPool"]
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp8", 0.12), ("int8", 0.04)])
-def test_8_bits_survive_a_token_thousands_of_times_the_others(precision, tolerance):
-    model = pre_norm("rms")
+@pytest.mark.parametrize("precision", ["fp8", "int8"])
+def test_8_bits_survive_a_token_thousands_of_times_the_others(precision):
+    model, real = pre_norm("rms"), FEEDS["attention_mask"] != 0
+
+    def loss():
+        engine = lowered_for(model, precision, FEEDS)
+        gemms = [node for node in ops.plugins_in(engine.graph) if ops.of(node).is_gemm]
+        assert [ops.eight_bits_of(node, "x") is not None for node in gemms] == [True] * 8
+        found, wanted = (reference(each, FEEDS)["hidden"][real] for each in (as_reference(engine), model))
+        return np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+
+    usual = loss()
     ops.operands(model.graph.nodes[0])["word_embeddings"].values[FEEDS["input_ids"][0, 0], 3] = 3e4
-    engine = lowered_for(model, precision, FEEDS)
-    gemms = [node for node in ops.plugins_in(engine.graph) if ops.of(node).is_gemm]
-    assert [ops.eight_bits_of(node, "x") is not None for node in gemms] == [True] * 8
-    found = reference(as_reference(engine), FEEDS)["hidden"]
-    assert_close(found, reference(model, FEEDS)["hidden"], FEEDS["attention_mask"], tolerance)
+    assert loss() < 1.5 * usual < 0.2
+
+
+def test_gemms_for_sm_90_scale_the_stream_and_do_not_normalise_it():
+    first, second = (
+        plan_of(node, Architecture.named("sm_90"), 1, 64).launches[0].arguments["GEMM"].epilogue
+        for node in sums(lowered(pre_norm("rms", 1), FLOAT16))
+    )
+    assert first.sum_scale == second.sum_scale == first.skip_scale < second.skip_scale == 1
+    assert (second.adds_skip, second.normalizes, second.centres) == (True, None, False)
 
 
 @pytest.mark.parametrize(("kind", "both_sides"), [("layer", False), ("rms", False), ("rms", True)])

@@ -23,7 +23,7 @@ def epilogue_of(call: Call, slots: int, y: Buffer) -> Epilogue:
     # What a kernel does not use keeps its default, so that more nodes share one binary.
     if "x" in call.statistics:
         return replace(epilogue, normalizes="x", epsilon=call.attributes["epsilon"], slots=slots)
-    if adds_skip and "skip" in call.statistics:
+    if adds_skip and "skip_gamma" in call.inputs:
         return replace(epilogue, normalizes="skip", epsilon=call.attributes["epsilon"], slots=slots)
     return replace(epilogue, slots=slots) if adds_skip else epilogue
 
