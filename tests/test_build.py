@@ -118,9 +118,9 @@ def test_weight_past_fp16_is_named_with_a_way_out():
 
 
 def test_head_past_the_kernels_limit_runs_as_standard_nodes():
-    model, feeds = encoder(160, 1), feeds_for(["110", "011"])
+    model, feeds = encoder(288, 1), feeds_for(["110", "011"])
     lowered = lowering.lower(model, FLOAT16)
-    assert "heads are wider than 128" in lowered.notes[0]
+    assert "heads are wider than 256" in lowered.notes[0]
     assert_close(reference(as_reference(lowered.model), feeds)["hidden"], reference(model, feeds)["hidden"])
 
 

@@ -83,9 +83,9 @@ def _row_of_gemms(problem: Problem) -> gs.Graph:
         nodes.append(
             ops.FCSkip(**given, skip=skip)
             if problem.epilogue.adds_skip
-            else ops.FC(**given, activation=problem.epilogue.activation)
+            else ops.FC(**given, activation=problem.epilogue.activation, gated=int(problem.epilogue.gated))
         )
-        feeding(nodes[-1], f"y{copy}", FLOAT16, [None, None, problem.n])
+        feeding(nodes[-1], f"y{copy}", FLOAT16, [None, None, problem.y_width])
     return gs.Graph(nodes, [x, skip])
 
 

@@ -20,7 +20,7 @@ class Epilogue:
     rescale     times `kernel_scale`, where x and the weights have 8 bits
     normalise   times each row's gain from `statistics`, where x is the sum before a deferred norm
     bias        plus `bias`
-    activation
+    activation  If it is `gated`, on half of the columns, which the other half multiply: y is half as wide.
     scale       times `sum_scale`
     residual    plus `skip`, times `skip_scale`. A sum may first be normalised by `statistics` and `skip_gamma`.
                 The statistics of the new sum go to `y_statistics`.
@@ -31,6 +31,7 @@ class Epilogue:
     copy_type: np.dtype | None = None  # 8 bits, for the GEMMs that read a result which is also a residual
     rescales: bool = False
     activation: str = "none"
+    gated: bool = False
     adds_skip: bool = False
     normalizes: Literal["x", "skip"] | None = None
     epsilon: float = 0.0  # of that norm
@@ -42,6 +43,15 @@ class Epilogue:
     @property
     def copies(self) -> bool:
         return self.copy_type is not None
+
+    @property
+    def plain_activation(self) -> str:
+        """Of every column."""
+        return "none" if self.gated else self.activation
+
+    @property
+    def products_per_result(self) -> int:
+        return 2 if self.gated else 1
 
     @property
     def narrowest_type(self) -> np.dtype:
@@ -149,6 +159,15 @@ class Sm90Gemm:
         return self.x_type.itemsize
 
     @property
+    def y_width(self) -> int:
+        return self.n // self.epilogue.products_per_result
+
+    @property
+    def y_chunk(self) -> int:
+        """The columns of y that a chunk gives."""
+        return self.chunk // self.epilogue.products_per_result
+
+    @property
     def tiles_n(self) -> int:
         """Side by side."""
         return ceil_div(self.n, self.tile.n)
@@ -173,6 +192,28 @@ class Sm90Gemm:
 
 
 @dataclass(frozen=True)
+class AttentionParts:
+    """What a kernel does beyond BERT's attention. ops/attention.py defines each part."""
+
+    group: int = 1  # query heads that share a key head
+    reach_back: int | None = None
+    reach_ahead: int | None = None
+    positions: int = 0  # in the rotary table
+    epsilon: float = 0.0  # of the heads' norm
+    prepares_queries: bool = False  # see common/heads.py
+    prepares_keys: bool = False
+
+    @property
+    def has_reach(self) -> bool:
+        return self.reach_back is not None or self.reach_ahead is not None
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether later queries see more keys."""
+        return self.reach_back is None and self.reach_ahead is not None
+
+
+@dataclass(frozen=True)
 class Sm90Attention:
     """For sm90/attention.py."""
 
@@ -184,6 +225,7 @@ class Sm90Attention:
     keys: int  # in a chunk
     slots: int  # in the ring, each for a chunk's K or V
     follows_own_kernel: bool  # whether an earlier kernel of the plugin has waited for all its inputs
+    parts: AttentionParts
 
     @property
     def queries_map(self) -> PtxName:

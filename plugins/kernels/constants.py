@@ -8,6 +8,8 @@ GROUP_TOKENS = 128  # the most in a group of sequences
 FEWEST_SLOTS = 8  # so few lie side by side in memory, and fit in registers beside an accumulator
 MOST_SLOTS = 32
 
+GATE_BLOCK = 8  # columns that are activated, and then as many that multiply them: see ops/gates.py
+
 # The GEMMs for sm_90: see sm90/main_loop.py.
 WGMMA_ROWS = 64  # of a warpgroup's product instruction
 ROW_BYTES = 128  # of a matrix in shared memory, which is swizzled at that width

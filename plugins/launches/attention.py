@@ -1,10 +1,11 @@
 """Launches of attention, alone or after its QKV projection."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.dtypes import FLOAT16
-from pipeline.plugins.kernels.configs import Sm90Attention, Tile, TileAttention
+from pipeline.plugins.kernels.configs import AttentionParts, Sm90Attention, Tile, TileAttention
 from pipeline.plugins.kernels.constants import GROUP_TOKENS, ROW_BYTES
 from pipeline.plugins.launches import gemm, sm90_gemm
 from pipeline.plugins.launches.call import Call, only
@@ -16,6 +17,17 @@ from pipeline.plugins.plan import PROCESSORS, Buffer, Expr, Launch, Tiles, next_
 
 _QUERIES = 64
 _MERGED_COLUMNS, _FEWEST_MERGED_TILES = 192, 90
+_ENDLESS = 2**30  # a reach that still adds to a position in 32 bits
+_PREPARED_ELEMENTS = 4096  # by a block of the kernel that prepares the keys
+_MOST_PREPARED_IN_ATTENTION = 128  # tokens of a sequence: with more, too many blocks would prepare each key
+_MOST_IN_SMALL_TILES = 256  # tokens of a sequence
+
+
+class PortableTile(NamedTuple):
+    queries: int
+    keys: int
+    warps: int = 4
+    stages: int = 2
 
 
 def _clipping(buffer: Buffer, *block: int) -> Tiles:
@@ -24,9 +36,8 @@ def _clipping(buffer: Buffer, *block: int) -> Tiles:
     return Tiles(before, (buffer.rows + 1, MAX_SEQUENCE, buffer.width), (buffer.width, buffer.width, 1), (1, *block))
 
 
-def _sm90(call: Call, follows_own_kernel: bool, keys: int, slots: int) -> Launch:
-    qkv, heads, size = call.inputs["qkv"], call.attributes["num_heads"], _head_size(call)
-    batch, sequence = map(Expr.of, qkv.shape[:2])
+def _sm90(call: Call, parts: AttentionParts, follows_own_kernel: bool, keys: int, slots: int) -> Launch:
+    qkv, heads, size = call.inputs["qkv"], call.attention.heads, call.attention.head_size
     config = Sm90Attention(
         heads=heads,
         head_size=size,
@@ -36,19 +47,19 @@ def _sm90(call: Call, follows_own_kernel: bool, keys: int, slots: int) -> Launch
         keys=keys,
         slots=slots,
         follows_own_kernel=follows_own_kernel,
+        parts=parts,
     )
     arguments = {
-        **call.buffers("layout"),
+        **call.buffers("query_gamma", "key_gamma", "rotary", "layout"),
         "queries": _clipping(qkv, _QUERIES, size),
         "keys_and_values": _clipping(qkv, keys, size),
         "y": _clipping(call.y, _QUERIES, size),
         "y_scale": call.scale_for(call.y),
-        "sequence": sequence,
+        "sequence": Expr.of(qkv.shape[1]),
         "ATTENTION": config,
     }
-    grid = batch * sequence.ceil_div(_QUERIES) * heads
     room = (slots + 1) * config.slot_bytes
-    return Launch("sm90.attention.attend", grid, arguments, head=room, tail=8 * (slots + 1))
+    return Launch("sm90.attention.attend", _blocks(call, _QUERIES), arguments, head=room, tail=8 * (slots + 1))
 
 
 def _evenly(launch: Launch, sharing: int, target: Architecture) -> Launch:
@@ -59,40 +70,132 @@ def _evenly(launch: Launch, sharing: int, target: Architecture) -> Launch:
     return replace(launch, tail=max(launch.tail, target.shared_bytes // (sharing + 1) - (launch.head or 0)))
 
 
-def _portable(call: Call, size: int) -> Launch:
-    qkv, heads = call.inputs["qkv"], call.attributes["num_heads"]
-    batch, sequence = map(Expr.of, qkv.shape[:2])
-    keys = 64 if qkv.dtype.itemsize == 2 else 32
-    arguments = {
-        **call.buffers("qkv", "mask", "relative_bias", "layout"),
+def _portable_operands(call: Call, parts: AttentionParts) -> dict[str, object]:
+    described = call.attention
+    return {
+        **call.buffers("qkv", "mask", "relative_bias", "query_gamma", "key_gamma", "rotary", "layout"),
         "y": call.y,
         "y_scale": call.scale_for(call.y),
-        "sequence": sequence,
-        "HEADS": heads,
-        "SIZE": size,
-        "SCALE": call.attributes["scale"],
-        "DISTANCES": call.inputs["relative_bias"].width if "relative_bias" in call.inputs else 0,
-        "QUERIES": keys,
-        "KEYS": keys,
-        "BLOCK": max(next_power_of_two(size), 16),
+        "sequence": Expr.of(call.y.shape[1]),
+        "HEADS": described.heads,
+        "SIZE": described.head_size,
+        "SCALE": described.scale,
+        "PARTS": parts,
+        "DISTANCES": call.inputs["relative_bias"].width if described.has_relative_bias else 0,
+        "BLOCK": _block(call),
     }
-    return Launch("portable.attention.attend", batch * sequence.ceil_div(keys) * heads, arguments, 4, 2)
+
+
+def _blocks(call: Call, queries: int) -> Expr:
+    batch, sequence = map(Expr.of, call.y.shape[:2])
+    return batch * sequence.ceil_div(queries) * call.attention.heads
+
+
+def _portable_tiles(call: Call, parts: AttentionParts) -> tuple[PortableTile, PortableTile]:
+    """For few or short sequences, and for the rest."""
+    block, has_window = _block(call), None not in (parts.reach_back, parts.reach_ahead)
+    if call.inputs["qkv"].dtype.itemsize == 4:
+        small = PortableTile(32, 32) if block <= 64 else PortableTile(32, 16, warps=8)
+    elif block <= 64:
+        small = PortableTile(64, 64)
+    elif call.target.is_hopper and not parts.prepares_keys:
+        small = PortableTile(64, 64 if block == 128 else 32)
+        return small, small if has_window else PortableTile(128, 64, warps=8, stages=3 if block == 128 else 2)
+    else:
+        small = PortableTile(64, 32) if block == 128 else PortableTile(32, 32, warps=8)
+    return small, small
+
+
+def _portable(call: Call, parts: AttentionParts, tile: PortableTile) -> Launch:
+    is_bert = parts == AttentionParts() and _block(call) <= 64
+    only_edges = _has_plain_scores(call) and not is_bert
+    by_tma = only_edges and _suits_tma(call) and not parts.prepares_keys
+    arguments = {
+        **_portable_operands(call, parts),
+        "keys_and_values": _clipping(call.inputs["qkv"], tile.keys, _block(call)) if by_tma else None,
+        "ONLY_EDGES": only_edges,
+        "CLIP_ROWS": MAX_SEQUENCE,
+        "QUERIES": tile.queries,
+        "KEYS": tile.keys,
+    }
+    return Launch("portable.attention.attend", _blocks(call, tile.queries), arguments, tile.warps, tile.stages)
+
+
+def _disentangled(call: Call, parts: AttentionParts) -> Launch:
+    table = call.inputs.get("position_keys") or call.inputs["position_queries"]
+    head_bytes = _block(call) * table.dtype.itemsize
+    tile = 64 if head_bytes <= 128 and table.dtype.itemsize == 2 else 32 if head_bytes <= 256 else 16
+    arguments = {
+        **_portable_operands(call, parts),
+        **call.buffers("distance_buckets", "position_keys", "position_queries"),
+        "BUCKETED_DISTANCES": call.inputs["distance_buckets"].width,
+        "BUCKETS": table.shape[1],
+        "TILE": tile,
+    }
+    return Launch("portable.disentangled.attend", _blocks(call, tile), arguments, 8 if tile == 64 else 4)
+
+
+def _prepare_keys(call: Call, parts: AttentionParts) -> Launch:
+    described, rows = call.attention, _PREPARED_ELEMENTS // _block(call)
+    batch, sequence = map(Expr.of, call.y.shape[:2])
+    arguments = {
+        **call.buffers("qkv", "key_gamma", "rotary", "layout"),
+        "sequence": sequence,
+        "KEY_HEADS": described.kv_heads,
+        "SIZE": described.head_size,
+        "PARTS": replace(parts, reach_back=None, reach_ahead=None),  # so that all layers share a binary
+        "ROWS": rows,
+        "BLOCK": _block(call),
+    }
+    return Launch("common.heads.prepare_keys", batch * (sequence * described.kv_heads).ceil_div(rows), arguments)
+
+
+def _block(call: Call) -> int:
+    """A head, as wide as a portable kernel holds it."""
+    return max(next_power_of_two(call.attention.head_size), 16)
+
+
+def _has_plain_scores(call: Call) -> bool:
+    described = call.attention
+    return (
+        not (described.has_mask or described.has_relative_bias or described.has_position_terms) and described.scale > 0
+    )
+
+
+def _suits_tma(call: Call) -> bool:
+    return call.target.is_hopper and call.y.dtype.itemsize <= 2 and call.attention.head_size == _block(call)
 
 
 def _suits_sm90(call: Call) -> bool:
-    plain = not {"mask", "relative_bias"} & set(call.inputs) and call.attributes["scale"] > 0
-    return call.target.is_hopper and plain and call.y.dtype.itemsize <= 2 and _head_size(call) in (16, 32, 64)
+    return _suits_tma(call) and _has_plain_scores(call) and call.attention.head_size <= 64
 
 
-def _head_size(call: Call) -> int:
-    return call.y.width // call.attributes["num_heads"]
+def _parts_of(call: Call) -> AttentionParts:
+    described = call.attention
+    back, ahead = (reach and min(reach, _ENDLESS) for reach in (described.reach_back, described.reach_ahead))
+    prepares = described.has_rotary or described.has_head_norm
+    return AttentionParts(
+        group=described.group,
+        reach_back=back,
+        reach_ahead=ahead,
+        positions=call.inputs["rotary"].rows.evaluate(()) if described.has_rotary else 0,
+        epsilon=call.attributes["head_epsilon"] if described.has_head_norm else 0.0,
+        prepares_queries=prepares,
+        prepares_keys=prepares,
+    )
 
 
-def attention(call: Call, follows_own_kernel: bool = False) -> list[Launch]:
+def _attending(call: Call, parts: AttentionParts, follows_own_kernel: bool) -> list[Launch]:
+    if call.attention.has_position_terms:
+        return [_disentangled(call, parts)]
     if not _suits_sm90(call):
-        return [_portable(call, _head_size(call))]
+        small, large = _portable_tiles(call, parts)
+        if small == large:
+            return [_portable(call, parts, small)]
+        is_large = (_blocks(call, large.queries) > PROCESSORS) & (Expr.of(call.y.shape[1]) > _MOST_IN_SMALL_TILES)
+        return [*only(~is_large, [_portable(call, parts, small)]), *only(is_large, [_portable(call, parts, large)])]
     # While blocks are few, each takes more keys at a time. When they are many, more should share a processor.
-    wide, narrow = _sm90(call, follows_own_kernel, 128, 6), _sm90(call, follows_own_kernel, 64, 4)
+    wide, narrow = _sm90(call, parts, follows_own_kernel, 128, 6), _sm90(call, parts, follows_own_kernel, 64, 4)
     sharing = narrow.grid.ceil_div(PROCESSORS)
     is_wide = (sharing <= 2) & (Expr.of(call.y.shape[1]) > _QUERIES)
     return [
@@ -102,9 +205,27 @@ def attention(call: Call, follows_own_kernel: bool = False) -> list[Launch]:
     ]
 
 
+def attention(call: Call) -> list[Launch]:
+    return _attending(call, _parts_of(call), follows_own_kernel=False)
+
+
+def _after_projection(call: Call) -> list[Launch]:
+    """qkv is then the plugin's own, so its keys may be prepared in place."""
+    parts = _parts_of(call)
+    together = _attending(call, parts, follows_own_kernel=True)
+    if not parts.prepares_keys or call.max_sequence <= _MOST_PREPARED_IN_ATTENTION:
+        return together
+    apart = [
+        _prepare_keys(call, parts),
+        *_attending(call, replace(parts, prepares_keys=False), follows_own_kernel=True),
+    ]
+    is_long = Expr.of(call.y.shape[1]) > _MOST_PREPARED_IN_ATTENTION
+    return [*only(~is_long, together), *only(is_long, apart)]
+
+
 def _in_one_kernel(call: Call, qkv: Buffer, slots: int) -> Launch:
     """The projection's result has the type of qkv, but is never stored there."""
-    x, size = call.inputs["x"], _head_size(call)
+    x, size = call.inputs["x"], call.attention.head_size
     stages = 4 if x.dtype.itemsize == call.y.dtype.itemsize == 2 else 3  # 8 bits need room for scales, or for y
     depth = ROW_BYTES // x.dtype.itemsize
     tile = Tile(GROUP_TOKENS, _MERGED_COLUMNS, depth, stages, sm90=True, cluster_m=2, ping_pong=True)
@@ -124,12 +245,13 @@ def _in_one_kernel(call: Call, qkv: Buffer, slots: int) -> Launch:
 
 def fc_attention(call: Call) -> list[Launch]:
     """In one kernel where short sequences give enough tiles to keep the GPU busy."""
-    x = call.inputs["x"]
-    qkv = scratch(FLOAT16 if x.dtype.itemsize == 1 else x.dtype, *x.shape[:2], 3 * call.y.width)
+    x, width = call.inputs["x"], call.attention.projected_heads * call.attention.head_size
+    qkv = scratch(FLOAT16 if x.dtype.itemsize == 1 else x.dtype, *x.shape[:2], width)
     projecting = call.changed(y=qkv)
-    apart = [*gemm.fc(projecting), *attention(call.changed(qkv=qkv), follows_own_kernel=True)]
+    apart = [*gemm.fc(projecting), *_after_projection(call.changed(qkv=qkv))]
     across, rest = divmod(qkv.width, _MERGED_COLUMNS)
-    if rest or not _suits_sm90(call) or not gemm.problem_of(projecting).suits_sm90 or "layout" not in call.inputs:
+    suits = _suits_sm90(call) and _parts_of(call) == AttentionParts() and gemm.problem_of(projecting).suits_sm90
+    if rest or not suits or "layout" not in call.inputs:
         return apart
     least = max(_FEWEST_MERGED_TILES * GROUP_TOKENS // across, FEWEST_GROUPED_ROWS)
     merged = may_group(*map(Expr.of, x.shape[:2])) & (x.rows > least)

@@ -15,6 +15,7 @@ def epilogue_of(call: Call, slots: int, y: Buffer) -> Epilogue:
         copy_type=call.copy.dtype if call.copy and adds_skip else None,
         rescales="kernel_scale" in call.inputs,
         activation=call.attributes.get("activation", "none"),
+        gated=bool(call.attributes.get("gated")),
         adds_skip=adds_skip,
         sum_scale=call.attributes.get("sum_scale", 1.0),
         skip_scale=call.attributes["skip_scale"] if adds_skip else 1.0,

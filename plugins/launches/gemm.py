@@ -20,7 +20,7 @@ def problem_of(call: Call) -> Problem:
     x, epilogue = call.inputs["x"], epilogue_of(call, FEWEST_SLOTS, call.y)
     epilogue = replace(epilogue, normalizes="skip" if epilogue.adds_skip else None, epsilon=0.0)
     epilogue = replace(epilogue, sum_scale=1.0, skip_scale=1.0, centres=True)  # these cost nothing
-    return Problem(call.y.width, x.width, x.dtype.itemsize, epilogue, call.target)
+    return Problem(call.y.width * epilogue.products_per_result, x.width, x.dtype.itemsize, epilogue, call.target)
 
 
 def _variants(call: Call) -> dict[tuple[Tile, int], tuple[Expr, int]]:
@@ -47,7 +47,7 @@ def _portable(call: Call, problem: Problem, tile: Tile, epilogue: Epilogue, y: B
         **linear_operands(call, epilogue, y),
         "x": Tiles.of_rows(x, tile.m, tile.k) if tma_load else x,
         "kernel": Tiles.of_rows(kernel, tile.n, tile.k) if tma_load else kernel,
-        "y": Tiles.of_rows(y, tile.m, tile.n) if tma_store else y,
+        "y": Tiles.of_rows(y, tile.m, tile.n // epilogue.products_per_result) if tma_store else y,
         "rows": x.rows,
         "N": problem.n,
         "K": problem.k,

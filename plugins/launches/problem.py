@@ -29,6 +29,10 @@ class Problem:
     target: Architecture
 
     @property
+    def y_width(self) -> int:
+        return self.n // self.epilogue.products_per_result
+
+    @property
     def in_16_bits(self) -> bool:
         """Both what it reads and all that it writes."""
         return (self.itemsize, self.epilogue.stored_bytes) == (2, 2)
@@ -39,7 +43,7 @@ class Problem:
 
     @property
     def suits_tma_store(self) -> bool:
-        return self.epilogue.y_type != FLOAT32 and self.n * self.epilogue.y_type.itemsize % 16 == 0
+        return self.epilogue.y_type != FLOAT32 and self.y_width * self.epilogue.y_type.itemsize % 16 == 0
 
     def blocks(self, tile: Tile, rows: int) -> int:
         return ceil_div(rows, tile.m * tile.cluster_m) * ceil_div(self.n, tile.n) * tile.cluster_size
@@ -48,11 +52,13 @@ class Problem:
         """Those of a tile's result that can wait in shared memory at once. The skip arrives there too, whole."""
         if not self.suits_tma_store:
             return 0
-        return (tile.n if self.epilogue.adds_skip else min(tile.n, 128)) // tile.widest_chunk
+        most = tile.n if self.epilogue.adds_skip else 128 * self.epilogue.products_per_result
+        return min(tile.n, most) // tile.widest_chunk
 
     def epilogue_bytes(self, tile: Tile) -> int:
         """The shared memory that each consumer of the sm_90 kernel takes."""
-        staging = self.staged_chunks(tile) * tile.widest_chunk * tile.own_rows * self.epilogue.stored_bytes
+        columns = self.staged_chunks(tile) * tile.widest_chunk // self.epilogue.products_per_result
+        staging = columns * tile.own_rows * self.epilogue.stored_bytes
         skip_barrier = 8 * self.epilogue.adds_skip
         return staging + len(self.epilogue.vectors) * tile.padded_n * FLOAT32.itemsize + skip_barrier
 

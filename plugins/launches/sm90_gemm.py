@@ -86,7 +86,7 @@ def launch(call: Call, problem: Problem, tile: Tile, epilogue: Epilogue, y: Buff
     )
     operands = {**linear_operands(call, epilogue, y), **residual_operands(call, epilogue), "y": y}
     by_tma = {
-        name: Tiles.of_rows(buffer, tile.own_rows, gemm.chunk)
+        name: Tiles.of_rows(buffer, tile.own_rows, gemm.y_chunk)
         for name in ("skip", "copy", "y")
         if (buffer := operands[name]) and (gemm.staged_chunks or name != "y")
     }

@@ -112,7 +112,7 @@ def _shape_key(problem: Problem, rows: int) -> str:
 
 def key_of(problem: Problem, rows: int) -> str:
     """Timing caches store these too."""
-    suffix = "+skip" * problem.epilogue.adds_skip + "+fp8" * (not problem.in_16_bits)
+    suffix = "+gate" * problem.epilogue.gated + "+skip" * problem.epilogue.adds_skip + "+fp8" * (not problem.in_16_bits)
     return f"{_shape_key(problem, rows)} {problem.epilogue.activation}{suffix}"
 
 

@@ -54,12 +54,6 @@ def _pool_reads(attributes: Attributes) -> Reads:
     return Reads.CHOSEN_TOKEN if attributes["mode"] in bodies.CHOICES else Reads.UNMASKED_TOKENS
 
 
-def _fc_limit(node: gs.Node) -> str | None:
-    if node.attrs["gated"]:
-        return "it has a gate"
-    return "its activation is of a new kind" if node.attrs["activation"] in ("silu", "log1p_relu") else None
-
-
 # The ops of a fused file.
 EmbLayerNorm = Op(
     "EmbLayerNorm",
@@ -127,7 +121,6 @@ FC = Op(
     body=bodies.fc,
     launch="gemm.fc",
     reads=Reads.OWN_TOKEN,
-    limit=_fc_limit,
 )
 Pool = Op(
     "Pool",

@@ -24,7 +24,7 @@ import onnx_graphsurgeon as gs
 
 from pipeline.plugins.ops.traits import Attribute, Attributes, Holds, Roles, holding, operands
 
-MAX_HEAD_SIZE = 128
+MAX_HEAD_SIZE = 256
 UNLIMITED = -1  # a reach
 
 OPERANDS = [
@@ -154,13 +154,4 @@ def check(node: gs.Node) -> None:
 
 
 def limit(node: gs.Node) -> str | None:
-    described = Attention.of(node)
-    lacking = {
-        f"its heads are wider than {MAX_HEAD_SIZE}": described.head_size > MAX_HEAD_SIZE,
-        "its query heads share key heads": described.group > 1,
-        "its attention has a window or is causal": described.has_reach,
-        "it normalises each head": described.has_head_norm,
-        "it has rotary positions": described.has_rotary,
-        "its scores have position terms": described.has_position_terms,
-    }
-    return next((reason for reason, applies in lacking.items() if applies), None)
+    return f"its heads are wider than {MAX_HEAD_SIZE}" if Attention.of(node).head_size > MAX_HEAD_SIZE else None

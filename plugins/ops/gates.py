@@ -6,7 +6,9 @@ every eight, so a value meets its gate in one thread, and the result lies as a p
 
 import numpy as np
 
-BLOCK = 8  # a gated output's width is a multiple of this
+from pipeline.plugins.kernels.constants import GATE_BLOCK
+
+BLOCK = GATE_BLOCK  # a gated output's width is a multiple of this
 
 
 def gated_rows(activated: np.ndarray, linear: np.ndarray) -> np.ndarray:

@@ -3,9 +3,11 @@
 import triton
 import triton.language as tl
 
+from pipeline.plugins.kernels import constants
 from pipeline.plugins.kernels.common.hardware import fast_tanh, square_up_to_one, tanh
 
 GELU_UNIT = tl.constexpr(50**-0.5)
+GATE_BLOCK = tl.constexpr(constants.GATE_BLOCK)
 
 
 @triton.jit
@@ -23,11 +25,13 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr, EXACT: tl.constexpr) -> tl.
         x = tl.where(x < 0, 0.0, x)
     elif ACTIVATION == "tanh":
         x = tanh(x)
+    elif ACTIVATION == "log1p_relu":
+        x = tl.log(1.0 + tl.where(x < 0, 0.0, x))
     elif ACTIVATION == "gelu" and not EXACT:
         x = gelu_of_units(x * GELU_UNIT)
     elif ACTIVATION != "none":
-        if ACTIVATION == "gelu_tanh":
-            inner = x * (0.79788456 + 0.035677408 * (x * x))
+        if ACTIVATION == "gelu_tanh" or ACTIVATION == "silu":
+            inner = 0.5 * x if ACTIVATION == "silu" else x * (0.79788456 + 0.035677408 * (x * x))
             curve = tanh(inner) if EXACT else fast_tanh(inner)
         else:
             tl.static_assert(ACTIVATION == "gelu", "unknown activation")
@@ -35,6 +39,14 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr, EXACT: tl.constexpr) -> tl.
         half = 0.5 * x
         x = half + half * curve
     return x
+
+
+@triton.jit
+def gated(x: tl.tensor, ACTIVATION: tl.constexpr, EXACT: tl.constexpr) -> tl.tensor:
+    """Half as many columns: see ops/gates.py."""
+    blocks = x.reshape((x.shape[0], x.shape[1] // (2 * GATE_BLOCK), 2, GATE_BLOCK))
+    values, multipliers = blocks.permute((0, 1, 3, 2)).split()
+    return (activate(values, ACTIVATION, EXACT) * multipliers).reshape((x.shape[0], x.shape[1] // 2))
 
 
 @triton.jit

@@ -69,6 +69,14 @@ def span_of(layout: tl.tensor, b: tl.tensor, sequence: tl.tensor) -> tuple:
 
 
 @triton.jit
+def position_of(layout: tl.tensor, b: tl.tensor, slot: tl.tensor, length: tl.tensor, sequence: tl.tensor) -> tl.tensor:
+    """The padded positions of some of the first `length` tokens of sequence b."""
+    if layout is not None:
+        slot = tl.load(record_of(layout, b, sequence) + HEADER + sequence + slot, slot < length, 0)
+    return slot
+
+
+@triton.jit
 def group_count(layout: tl.tensor, extent: tl.tuple) -> tl.tensor:
     return clamp(tl.load(layout + GROUPS), extent[1])
 

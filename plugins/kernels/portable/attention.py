@@ -1,27 +1,78 @@
-"""Flash attention within each sequence. A row of qkv is [head, q/k/v, head size]."""
+"""Flash attention within each sequence. ops/attention.py defines it, and PARTS is a configs.AttentionParts.
+
+A block has QUERIES of one head, and takes the keys in their reach a chunk at a time.
+"""
 
 import triton
 import triton.language as tl
 
 from pipeline.plugins.kernels.common.hardware import await_inputs
-from pipeline.plugins.kernels.common.packing import HEADER, record_of, span_of
+from pipeline.plugins.kernels.common.heads import columns_of, prepared, turns_of
+from pipeline.plugins.kernels.common.packing import position_of, span_of
 from pipeline.plugins.kernels.common.quantising import as_stored
+from pipeline.plugins.kernels.common.reach import seen_by, seen_by_all, seen_by_any
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _positions(layout: tl.tensor, b: tl.tensor, slot: tl.tensor, length: tl.tensor, sequence: tl.tensor) -> tl.tensor:
-    if layout is not None:
-        slot = tl.load(record_of(layout, b, sequence) + HEADER + sequence + slot, slot < length, 0)
-    return slot
+def longest_first(sequence: tl.tensor, HEADS: tl.constexpr, QUERIES: tl.constexpr) -> tuple:
+    """This block's first query, head and sequence. Under a causal mask, a sequence's last queries have most to do."""
+    blocks, index = tl.cdiv(sequence, QUERIES), tl.num_programs(0) - 1 - tl.program_id(0)
+    return index // HEADS % blocks * QUERIES, index % HEADS, index // (blocks * HEADS)
+
+
+@triton.jit
+def accumulated(scores: tl.tensor, FACTOR: tl.constexpr, v: tl.tensor, state: tl.tuple) -> tuple:
+    """Takes in a chunk. The state is each row's highest score, weight and mix. FACTOR turns a score into bits."""
+    highest, weight, mixed = state
+    raised = tl.maximum(highest, tl.max(scores, 1) * FACTOR)
+    shares, fading = tl.exp2(scores * FACTOR - raised[:, None]), tl.exp2(highest - raised)
+    weight = weight * fading + tl.sum(shares, 1)
+    return raised, weight, tl.dot(shares.to(v.dtype), v, mixed * fading[:, None], input_precision="ieee")
+
+
+@triton.jit
+def nothing_yet(QUERIES: tl.constexpr, BLOCK: tl.constexpr) -> tuple:
+    return (
+        tl.full([QUERIES], -1e30, tl.float32),
+        tl.zeros([QUERIES], tl.float32),
+        tl.zeros([QUERIES, BLOCK], tl.float32),
+    )
+
+
+@triton.jit
+def finished(state: tl.tuple) -> tl.tensor:
+    _, weight, mixed = state
+    return mixed * (1.0 / tl.where(weight == 0, 1.0, weight))[:, None]  # a query that sees no key gives zeros
+
+
+@triton.jit
+def bias_at(relative_bias: tl.tensor, head: tl.tensor, distance: tl.tensor, DISTANCES: tl.constexpr) -> tl.tensor:
+    """In bits."""
+    entry = tl.minimum(tl.maximum(distance + DISTANCES // 2, 0), DISTANCES - 1)
+    return tl.load(relative_bias + head * DISTANCES + entry).to(tl.float32) * LOG2_E
+
+
+@triton.jit
+def _within(scores: tl.tensor, chunk: tl.tensor, own: tl.tuple, PARTS: tl.constexpr) -> tl.tensor:
+    """Hides the keys outside each query's own range."""
+    key = tl.arange(0, scores.shape[1])[None, :]
+    seen = key < own[1] - chunk
+    if PARTS.reach_back is not None:
+        seen &= key >= own[0] - chunk
+    return tl.where(seen, scores, float("-inf"))
 
 
 @triton.jit
 def attend(
     qkv: tl.tensor,
+    keys_and_values: tl.tensor,
     mask: tl.tensor,
     relative_bias: tl.tensor,
+    query_gamma: tl.tensor,
+    key_gamma: tl.tensor,
+    rotary: tl.tensor,
     layout: tl.tensor,
     y: tl.tensor,
     y_scale: tl.tensor,
@@ -29,49 +80,76 @@ def attend(
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     SCALE: tl.constexpr,
+    PARTS: tl.constexpr,
     DISTANCES: tl.constexpr,
+    ONLY_EDGES: tl.constexpr,
+    CLIP_ROWS: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
+    """With ONLY_EDGES, scores are left as they are in a chunk that all queries see whole. That needs a positive SCALE,
+    and no mask or bias. `keys_and_values` may be a descriptor of qkv that clips, as in sm90/attention.py.
+    """
     await_inputs(DEPENDENT)
-    STRIDE: tl.constexpr = 3 * HEADS * SIZE
-    blocks = tl.cdiv(sequence, QUERIES)
-    first = tl.program_id(0) % blocks * QUERIES
-    head, b = tl.program_id(0) // blocks % HEADS, tl.program_id(0) // (blocks * HEADS)
+    STRIDE: tl.constexpr = (HEADS + 2 * (HEADS // PARTS.group)) * SIZE
+    if PARTS.is_causal:
+        first, head, b = longest_first(sequence, HEADS, QUERIES)
+    else:
+        blocks = tl.cdiv(sequence, QUERIES)
+        first = tl.program_id(0) % blocks * QUERIES
+        head, b = tl.program_id(0) // blocks % HEADS, tl.program_id(0) // (blocks * HEADS)
     start, length, keys = span_of(layout, b, sequence)
     if first < length:
         query, channel = first + tl.arange(0, QUERIES), tl.arange(0, BLOCK)[None, :]
-        source = qkv + start * STRIDE + head * 3 * SIZE + channel
+        if PARTS.group == 1:
+            column, to_key = head * 3 * SIZE, SIZE
+        else:
+            column, key_column = columns_of(head, SIZE, PARTS)
+            to_key = key_column - column
+        source, place = qkv + start * STRIDE + column + channel, (layout, b, length, sequence)
         wanted = (query < length)[:, None] & (channel < SIZE)
         q = tl.load(source + query[:, None] * STRIDE, wanted, 0)
+        if PARTS.prepares_queries:
+            turns = turns_of(rotary, place, query[:, None], channel, SIZE, PARTS)
+            q = prepared(q, query_gamma, turns, channel, SIZE, PARTS)
 
-        highest = tl.full([QUERIES], -1e30, tl.float32)
-        weight = tl.zeros([QUERIES], tl.float32)
-        mixed = tl.zeros([QUERIES, BLOCK], tl.float32)
-        for chunk in range(0, keys, KEYS):
+        first_key, end = seen_by_any(first, QUERIES, length, keys, PARTS)
+        own, common = (0, keys), (0, keys)
+        if PARTS.has_reach:
+            own, common = seen_by(query[:, None], place, keys, PARTS), seen_by_all(first, QUERIES, place, keys, PARTS)
+        state = nothing_yet(QUERIES, BLOCK)
+        for chunk in range(first_key, end, KEYS):
             key = chunk + tl.arange(0, KEYS)
-            real = key < keys
+            real = key < end
             if mask is not None:
                 real &= tl.load(mask + b * sequence + key, real, 0) != 0
             # Other rows may hold NaN, and zero times NaN is NaN: they must not be loaded.
-            loaded = real[:, None] & (channel < SIZE)
-            k = tl.load(source + key[:, None] * STRIDE + SIZE, loaded, 0)
-            v = tl.load(source + key[:, None] * STRIDE + 2 * SIZE, loaded, 0)
-            scores = tl.dot(q, k.T, input_precision="ieee") * (SCALE * LOG2_E)
-            if relative_bias is not None:
-                here = _positions(layout, b, query, length, sequence)[:, None]
-                there = _positions(layout, b, key, keys, sequence)[None, :]
-                entry = tl.minimum(tl.maximum(there - here + DISTANCES // 2, 0), DISTANCES - 1)
-                scores += tl.load(relative_bias + head * DISTANCES + entry).to(tl.float32) * LOG2_E
-            scores += tl.where(real, 0.0, float("-inf"))[None, :]
-            raised = tl.maximum(highest, tl.max(scores, 1))
-            shares, fading = tl.exp2(scores - raised[:, None]), tl.exp2(highest - raised)
-            weight = weight * fading + tl.sum(shares, 1)
-            mixed = tl.dot(shares.to(v.dtype), v, mixed * fading[:, None], input_precision="ieee")
-            highest = raised
+            if keys_and_values is None:
+                loaded = real[:, None] & (channel < SIZE)
+                k = tl.load(source + key[:, None] * STRIDE + to_key, loaded, 0)
+                v = tl.load(source + key[:, None] * STRIDE + (to_key + SIZE), loaded, 0)
+            else:
+                row = CLIP_ROWS - end + chunk
+                k = keys_and_values.load([start + end, row, column + to_key]).reshape(KEYS, BLOCK)
+                v = keys_and_values.load([start + end, row, column + to_key + SIZE]).reshape(KEYS, BLOCK)
+            if PARTS.prepares_keys:
+                key_turns = turns_of(rotary, place, key[:, None], channel, SIZE, PARTS)
+                k = prepared(k, key_gamma, key_turns, channel, SIZE, PARTS)
+            scores = tl.dot(q, k.T, input_precision="ieee")
+            if ONLY_EDGES:
+                if (chunk < common[0]) | (chunk + KEYS > common[1]):
+                    scores = _within(scores, chunk, own, PARTS)
+                state = accumulated(scores, SCALE * LOG2_E, v, state)
+            else:
+                scores *= SCALE * LOG2_E
+                if relative_bias is not None:
+                    here = position_of(layout, b, query, length, sequence)[:, None]
+                    there = position_of(layout, b, key, keys, sequence)[None, :]
+                    scores += bias_at(relative_bias, head, there - here, DISTANCES)
+                scores += tl.where(real, 0.0, float("-inf"))[None, :]
+                state = accumulated(_within(scores, chunk, own, PARTS) if PARTS.has_reach else scores, 1.0, v, state)
 
-        mixed *= (1.0 / tl.where(weight == 0, 1.0, weight))[:, None]  # a sequence with no key gives zeros
-        result = as_stored(mixed, y_scale, head * SIZE + channel, HEADS * SIZE, y.dtype.element_ty)
+        result = as_stored(finished(state), y_scale, head * SIZE + channel, HEADS * SIZE, y.dtype.element_ty)
         tl.store(y + (start + query[:, None]) * (HEADS * SIZE) + head * SIZE + channel, result, wanted)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pipeline.plugins.kernels.common.activations import activate
+from pipeline.plugins.kernels.common.activations import activate, gated
 from pipeline.plugins.kernels.common.hardware import await_inputs
 from pipeline.plugins.kernels.common.packing import live_rows
 from pipeline.plugins.kernels.common.quantising import as_stored
@@ -61,6 +61,7 @@ def gemm(
     tl.static_assert(not EPILOGUE.adds_skip)
     await_inputs(DEPENDENT)
     SUMS: tl.constexpr = tl.int32 if INTEGERS else tl.float32
+    WIDTH: tl.constexpr = N // EPILOGUE.products_per_result  # of y
     ACROSS: tl.constexpr = (N + TILE_N - 1) // TILE_N
     STEPS: tl.constexpr = (K + TILE_K * SPLIT_K - 1) // (TILE_K * SPLIT_K)
     live = live_rows(layout, rows)
@@ -82,11 +83,15 @@ def gemm(
             sums, squares = load_statistics(statistics, row, tl.arange(0, EPILOGUE.slots)[None, :], rows, row < live)
             total *= mean_and_gain(sums, squares, K, EPILOGUE.epsilon)[1]
         total += tl.load(bias + column, column < tl.where(part == 0, N, 0), 0).to(tl.float32)
-        total = activate(total, EPILOGUE.activation, EXACT)
+        if EPILOGUE.gated:
+            total, n = gated(total, EPILOGUE.activation, EXACT), n // 2
+            column = n + tl.arange(0, TILE_N // 2)[None, :]
+        else:
+            total = activate(total, EPILOGUE.activation, EXACT)
         if EPILOGUE.sum_scale != 1:
             total *= EPILOGUE.sum_scale
         if TMA_STORE:
-            y.store([m, n], as_stored(total, y_scale, column, N, y.dtype))
+            y.store([m, n], as_stored(total, y_scale, column, WIDTH, y.dtype))
         else:
-            result = as_stored(total, y_scale, column, N, y.dtype.element_ty)
-            tl.store(y + (part * rows + row) * N + column, result, (row < live) & (column < N))
+            result = as_stored(total, y_scale, column, WIDTH, y.dtype.element_ty)
+            tl.store(y + (part * rows + row) * WIDTH + column, result, (row < live) & (column < WIDTH))

@@ -41,7 +41,7 @@ def vector_sources(
             sources += (y_scale,)
         else:
             gl.static_assert(index == _vector_index(GEMM, "y_zero_point"), "unknown vector")
-            sources += (y_scale + GEMM.n,)
+            sources += (y_scale + GEMM.y_width,)
     return sources
 
 
@@ -59,7 +59,10 @@ def fetch_vectors(sources: gl.tuple, n: gl.tensor, GEMM: gl.constexpr) -> gl.tup
     column = n + gl.arange(0, GEMM.tile.padded_n, gl.BlockedLayout([1], [32], [4], [0]))
     values = ()
     for index in gl.static_range(len(sources)):
-        values += (gl.load(sources[index] + column, column < GEMM.n, 0.0),)
+        if GEMM.epilogue.gated and index >= _vector_index(GEMM, "y_scale"):  # these go by the columns of y
+            values += (gl.load(sources[index] + (column - n // 2), column - n // 2 < GEMM.y_width, 0.0),)
+        else:
+            values += (gl.load(sources[index] + column, column < GEMM.n, 0.0),)
     return values
 
 
@@ -95,8 +98,9 @@ def row_norms(fetched: gl.tuple, WIDTH: gl.constexpr, GEMM: gl.constexpr) -> tup
 @gluon.jit
 def columns_of(vectors: gl.tuple, NAME: gl.constexpr, CHUNK: gl.constexpr, GEMM: gl.constexpr) -> gl.tensor:
     """A chunk's values of the named vector, as a row that fits the chunk."""
-    BY_COLUMN: gl.constexpr = gl.SliceLayout(0, result_layout(GEMM.chunk, GEMM.tile.split_k))
-    return vectors[_vector_index(GEMM, NAME)].slice(CHUNK * GEMM.chunk, GEMM.chunk).load(BY_COLUMN)[None, :]
+    WIDTH: gl.constexpr = GEMM.y_chunk if NAME == "y_scale" or NAME == "y_zero_point" else GEMM.chunk
+    BY_COLUMN: gl.constexpr = gl.SliceLayout(0, result_layout(WIDTH, GEMM.tile.split_k))
+    return vectors[_vector_index(GEMM, NAME)].slice(CHUNK * WIDTH, WIDTH).load(BY_COLUMN)[None, :]
 
 
 @gluon.jit

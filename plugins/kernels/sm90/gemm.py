@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from pipeline.plugins.kernels.common.activations import GELU_UNIT, activate, gelu_of_units, scaled_gelu
+from pipeline.plugins.kernels.common.activations import GELU_UNIT, activate, gated, gelu_of_units, scaled_gelu
 from pipeline.plugins.kernels.common.hardware import await_inputs
 from pipeline.plugins.kernels.common.quantising import narrowed
 from pipeline.plugins.kernels.common.statistics import store_statistics
@@ -65,16 +65,19 @@ def _store(
     y, copy = targets
     staging, copies, vectors = own
     n += CHUNK * GEMM.chunk
+    if GEMM.epilogue.gated:
+        values, n = gated(values, GEMM.epilogue.activation, False), n // 2
+        values = gl.convert_layout(values, hopper.mma_layout(GEMM.y_chunk), assert_trivial=True)
     if GEMM.staged_chunks == 0:
         row = m + gl.arange(0, values.shape[0], gl.SliceLayout(1, values.type.layout))[:, None]
-        column = n + gl.arange(0, GEMM.chunk, gl.SliceLayout(0, values.type.layout))[None, :]
-        gl.store(y + row * GEMM.n + column, _activated(values, GEMM), (row < rows) & (column < GEMM.n))
+        column = n + gl.arange(0, GEMM.y_chunk, gl.SliceLayout(0, values.type.layout))[None, :]
+        gl.store(y + row * GEMM.y_width + column, _activated(values, GEMM), (row < rows) & (column < GEMM.y_width))
     else:
         buffer = staging.index(CHUNK % GEMM.staged_chunks)
         if GEMM.epilogue.copies:
             copies.index(CHUNK).store(_narrowed(values, y_scale, vectors, CHUNK, copy.dtype, GEMM))
         # Under ping-pong in FP8, the epilogue sets the pace.
-        if GEMM.epilogue.activation == "gelu" and y.dtype.is_fp8() and GEMM.tile.ping_pong:
+        if GEMM.epilogue.plain_activation == "gelu" and y.dtype.is_fp8() and GEMM.tile.ping_pong:
             result = scaled_gelu(values, y_scale).to(y.dtype)
         else:
             result = _narrowed(_activated(values, GEMM), y_scale, vectors, CHUNK, y.dtype, GEMM)
@@ -123,7 +126,7 @@ def _shrinks(activation: str, narrowest_type: str) -> bool:
 @gluon.jit
 def _put_in_place(vectors: gl.tuple, fetched: gl.tuple, sums: gl.tuple, GEMM: gl.constexpr) -> tuple:
     """Stores the tile's vectors, and gives its rows' means and gains."""
-    UNIT: gl.constexpr = GELU_UNIT if _shrinks(GEMM.epilogue.activation, GEMM.epilogue.narrowest_type) else 1.0
+    UNIT: gl.constexpr = GELU_UNIT if _shrinks(GEMM.epilogue.plain_activation, GEMM.epilogue.narrowest_type) else 1.0
     epilogue.store_vectors(vectors, (fetched[0] * UNIT,) + fetched[1:])  # noqa: RUF005 (the bias comes first)
     WIDTH: gl.constexpr = GEMM.k if GEMM.epilogue.normalizes == "x" else GEMM.n
     mean, gain = epilogue.row_norms(sums, WIDTH, GEMM) if len(sums) else (0.0, 1.0)
@@ -132,8 +135,8 @@ def _put_in_place(vectors: gl.tuple, fetched: gl.tuple, sums: gl.tuple, GEMM: gl
 
 @gluon.jit
 def _activated(values: gl.tensor, GEMM: gl.constexpr) -> gl.tensor:
-    SHRUNK: gl.constexpr = _shrinks(GEMM.epilogue.activation, GEMM.epilogue.narrowest_type)
-    return gelu_of_units(values) if SHRUNK else activate(values, GEMM.epilogue.activation, False)
+    SHRUNK: gl.constexpr = _shrinks(GEMM.epilogue.plain_activation, GEMM.epilogue.narrowest_type)
+    return gelu_of_units(values) if SHRUNK else activate(values, GEMM.epilogue.plain_activation, False)
 
 
 @gluon.jit

@@ -1,0 +1,127 @@
+"""Attention's parts and the gate: in Triton's interpreter against the ops' bodies, and on a GPU at real sizes."""
+
+import numpy as np
+import pytest
+
+from pipeline.plugins.architecture import Architecture
+from pipeline.plugins.launches import attention, gemm, tiles
+from pipeline.plugins.launches.attention import PortableTile
+from pipeline.plugins.plan import Expr
+from tests.attending import BOTH_TERMS, Parts, attention_model, paddings, some_answers
+from tests.graphs import Builder, assert_close, feeds_for, lowered_for, on_gpu, open_library, reference
+from tests.test_kernels import _INTERPRETER
+
+SMALL = {
+    "grouped heads": Parts(4, 16, kv_heads=2),
+    "window": Parts(1, 16, back=5, ahead=20),
+    "wide window": Parts(1, 16, back=40, ahead=30, rotary=True),
+    "only back": Parts(1, 16, back=0),
+    "causal": Parts(2, 16, kv_heads=1, ahead=0, rotary=True, head_norm=True),
+    "endless reach": Parts(1, 16, back=2**31 - 1, ahead=2**31 - 1),
+    "head norm at an awkward size": Parts(2, 24, head_norm=True, rotary=True),
+    "window and bias": Parts(1, 16, back=9, ahead=9, bias=True),
+    "position terms": Parts(2, 16, terms=BOTH_TERMS),
+    "one term and all else": Parts(2, 24, 1, 20, 7, rotary=True, head_norm=True, terms=BOTH_TERMS[1:], bias=True),
+}
+REAL = {
+    "modernbert global": Parts(12, 64, rotary=True),
+    "modernbert local": Parts(12, 64, back=64, ahead=64, rotary=True),
+    "granite local": Parts(12, 32, back=64, ahead=64, rotary=True),
+    "llama": Parts(9, 64, kv_heads=3, ahead=0, rotary=True, head_norm=True),
+    "qwen": Parts(16, 128, kv_heads=8, ahead=0, rotary=True, head_norm=True),
+    "gemma": Parts(3, 256, kv_heads=1, back=256, ahead=256, rotary=True, head_norm=True),
+    "deberta": Parts(12, 64, terms=BOTH_TERMS),
+}
+TOLERANCES = {"fp16": 4e-3, "bf16": 4e-2, "fp32": 2e-5}
+
+
+def interpreted(model, feeds, precision="fp16", features=89):
+    from tests.interpreter import interpret
+
+    shape = next(iter(feeds.values())).shape[:2]
+    return interpret(lowered_for(model, precision, feeds), feeds, Architecture(features, features), *shape)
+
+
+@_INTERPRETER
+@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize(("length", "packed"), [(70, True), (21, True), (37, False)])
+def test_parts_match_the_body_under_any_padding(name, length, packed, monkeypatch):
+    """Small tiles, so that few tokens reach every kind of chunk."""
+    monkeypatch.setattr(attention, "_portable_tiles", lambda *_: (PortableTile(16, 16),) * 2)
+    monkeypatch.setattr(attention, "_MOST_PREPARED_IN_ATTENTION", 32)
+    model, feeds = attention_model(SMALL[name], length, packed=packed), feeds_for(paddings(length))
+    found, wanted = interpreted(model, feeds), reference(model, feeds)
+    assert_close(found["context"], wanted["context"], feeds["attention_mask"] if packed else None)
+    assert_close(found["pooled"], wanted["pooled"])
+    for ids, mask, context in zip(*feeds.values(), wanted["context"], strict=True):
+        assert_close(some_answers(model, ids, mask, np.arange(length)), context, tolerance=2e-5)
+
+
+@_INTERPRETER
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+def test_widest_heads(precision):
+    model, feeds = attention_model(REAL["gemma"], 9), feeds_for(paddings(9)[2:4])
+    found, wanted = interpreted(model, feeds, precision), reference(model, feeds)
+    assert_close(found["context"], wanted["context"], feeds["attention_mask"], TOLERANCES[precision])
+
+
+def gate_model(width, activation, depth=48):
+    b = Builder()
+    return b.model(y=b.fc(b.fc(b.embedding(depth), width, activation, gated=True), 32))
+
+
+@_INTERPRETER
+@pytest.mark.parametrize(
+    ("width", "activation", "precision", "features", "shape"),
+    [
+        (8, "gelu", "fp16", 89, (1, 3)),
+        (72, "silu", "fp32", 89, (2, 35)),
+        (136, "gelu_tanh", "fp16", 100, (1, 130)),
+        (80, "silu", "int8", 89, (1, 9)),
+    ],
+)
+def test_gate(width, activation, precision, features, shape, monkeypatch):
+    monkeypatch.setattr(tiles, "_BLOCKS_TO_FILL_A_GPU", 5)  # so that the third has tall tiles, which TMA stores
+    model, feeds = gate_model(width, activation), {"input_ids": feeds_for(np.ones(shape))["input_ids"]}
+    found = interpreted(model, feeds, precision, features)["y"]
+    assert_close(found, reference(model, feeds)["y"], tolerance=TOLERANCES.get(precision, 0.06))
+
+
+def sampled_errors(model, feeds, found):
+    """The worst of each sequence, over its first and last tokens, others at all places in a tile, and its token 0."""
+    errors = []
+    for ids, mask, context, pooled in zip(*feeds.values(), found["context"], found["pooled"], strict=True):
+        real = np.flatnonzero(mask)
+        queries = np.unique(np.concatenate([real[:8], real[-8:], real[:: len(real) // 128 * 2 + 1]]))
+        wanted = some_answers(model, ids, mask, np.append(queries, 0))
+        missed = np.linalg.norm(np.vstack([context[queries], pooled]) - wanted, axis=1)
+        errors.append(np.max(missed / np.maximum(np.linalg.norm(wanted, axis=1), 1)))
+    return np.array(errors)
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    return open_library(tmp_path_factory.mktemp("library"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "precision", "features", "longest"),
+    [
+        *((name, "fp16", None, 16384 if name in ("modernbert local", "qwen") else 8192) for name in REAL),
+        *((name, "bf16", None, 1000) for name in ("modernbert local", "qwen", "gemma")),
+        *((name, "fp16", 89, 1000) for name in ("modernbert local", "qwen", "gemma")),
+        *((name, "fp32", None, 1000) for name in ("qwen", "deberta")),
+    ],
+)
+def test_real_attention_on_a_gpu(name, precision, features, longest, library, monkeypatch):
+    monkeypatch.setattr(gemm, "BOUNDS", ())
+    monkeypatch.setattr(attention, "PROCESSORS", Expr.of(40))  # few sequences then reach the variants for a full GPU
+    model = attention_model(REAL[name], longest)
+    executor = on_gpu(model, library, 5, longest, precision, features)
+    masks = [paddings(1)[:1], paddings(128)[3:4], paddings(300)[2:3], paddings(33), paddings(127)]
+    for mask in [*masks, paddings(513), paddings(longest)[[0, 3]]]:
+        feeds = feeds_for(mask)
+        found = executor.run_arrays(feeds)
+        assert np.isfinite(found["context"]).all()
+        assert sampled_errors(model, feeds, found).max() <= TOLERANCES[precision], mask.shape
