@@ -6,6 +6,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -46,10 +47,17 @@ def lowered_with_every_op():
     qkv = b.fc(x, 192)
     context = b.add(ops.QKVToContext(qkv=qkv, mask=mask, num_heads=2, scale=0.2), None, None, 64)
     x = b.add(ops.SkipLayerNorm(x=context, skip=x, **b.norm(64)), None, None, 64)
+    doubled = b.add(ops.Residual(x=x, skip=x), *x.shape)
+    stream = b.add(ops.Residual(x=doubled, skip=x), *x.shape)
+    last = b.normalised(b.add(ops.Residual(x=x, skip=stream), *x.shape), "rms")
+    sparse = b.pool(b.fc(last, 40, "relu"), "max", mask)
     unit = b.add(ops.Normalize(x=b.pool(x, "mean", mask)), None, 64)
     model = lowering.lower(
-        b.model(qkv=qkv, unit=unit, start=b.add(ops.SpanLogits(x=b.fc(x, 2)), None, None)), FLOAT16
+        b.model(qkv=qkv, unit=unit, sparse=sparse, start=b.add(ops.SpanLogits(x=b.fc(x, 2)), None, None)), FLOAT16
     ).model
+    second = ops.Embedding(input_ids=model.graph.inputs[0], word_embeddings=b.weight(9, 8))  # it would stop packing
+    model.graph.outputs.append(b.add(second, None, None, 8))
+    model.graph.nodes.append(second)
     assert {node.op for node in model.graph.nodes} == set(ops.OPS)
     return model
 
@@ -80,7 +88,8 @@ def test_builds_without_warnings_and_links_to_neither_cuda_nor_tensorrt(tmp_path
 def test_build_phase_gives_shapes_and_workspace(plugins, every_op):
     graph = every_op.graph
     blueprint, shapes = Blueprint(plugins, graph.nodes, graph.inputs), ((2, 31), (2, 31))
-    assert [blueprint.shape_of(tensor, shapes) for tensor in graph.outputs] == [(2, 31, 192), (2, 64), (2, 31)]
+    wanted = [(2, 31, 192), (2, 64), (2, 40), (2, 31), (2, 31, 8)]
+    assert [blueprint.shape_of(tensor, shapes) for tensor in graph.outputs] == wanted
     assert max(blueprint.configure(shapes)) >= 2 * 31 * 192 * 2
 
 
@@ -175,6 +184,8 @@ registry, path = trt.get_plugin_registry(), folder / "libbertfuse.so"
 for step in steps:
     if step == "open":
         ctypes.CDLL(str(path))
+    elif step == "old":
+        register_plugins(trt, folder / "old.so")
     elif step == "load_library":
         assert registry.load_library(str(path))
     else:
@@ -196,10 +207,23 @@ for node in read_model(folder / "lowered.onnx").graph.nodes:
 @needs_lean
 @pytest.mark.parametrize(
     "steps",
-    ["register", "register register copy", "open", "open load_library", "open register", "preload", "preload-by-name"],
+    [
+        "register",
+        "register register copy",
+        "old old register",
+        "register old",
+        "open",
+        "open load_library",
+        "open register",
+        "preload",
+        "preload-by-name",
+    ],
 )
 def test_tensorrt_creates_every_plugin(steps, plugins, every_op, tmp_path):
     save_model(every_op, tmp_path / "lowered.onnx")
+    with tarfile.open(ROOT / "tests" / "stored" / "format-3.tar.xz") as archive:  # its library has fewer ops
+        old = next(member for member in archive if member.name.endswith(library.NAME))
+        (tmp_path / "old.so").write_bytes(archive.extractfile(old).read())
     environment = dict(os.environ)
     if steps.startswith("preload"):
         runtime = Path(importlib.util.find_spec("tensorrt_lean_libs").origin).parent

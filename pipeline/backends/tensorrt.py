@@ -1,6 +1,7 @@
 """The tensorrt and tensorrt-rtx backends: OnnxParser and the builder make a plan of lowered.onnx."""
 
 import contextlib
+import ctypes
 import functools
 import importlib
 import importlib.metadata
@@ -102,18 +103,20 @@ def _started(kind: Any, logger: Any) -> Any:
 
 
 def register_plugins(trt: Any, path: Path, registry: Any = None) -> None:
-    """Any copy of the library with this plugin version can serve every engine: the kernels are in the engines."""
+    """Any copy of the library with this plugin version can serve every engine: the kernels are in the engines.
+
+    But an earlier release's lacks the later ops. Merely opening a library registers those that are still absent.
+    """
     registry = trt.get_plugin_registry() if registry is None else registry
-
-    def missing() -> list[str]:
-        return [op for op in ops.OPS if registry.get_creator(op, ops.PLUGIN_VERSION, ops.DOMAIN) is None]
-
     with _registering:
         known = {(c.name, c.plugin_version, c.plugin_namespace) for c in registry.all_creators}
-        if not any((op, ops.PLUGIN_VERSION, ops.DOMAIN) in known for op in ops.OPS):
+        is_known = [(op, ops.PLUGIN_VERSION, ops.DOMAIN) in known for op in ops.OPS]
+        if not any(is_known):
             registry.load_library(str(path.resolve()))
-        if absent := missing():
-            raise logger_of(trt).failure(f"register the plugins of {path}", f"missing: {', '.join(absent)}")
+        elif not all(is_known):
+            ctypes.CDLL(str(path.resolve()))
+        if registry.get_creator(ops.FC.name, ops.PLUGIN_VERSION, ops.DOMAIN) is None:
+            raise logger_of(trt).failure(f"register the plugins of {path}")
 
 
 def _monitor(trt: Any, show: Callable[[str, int, int], None]) -> Any:
