@@ -17,6 +17,7 @@ from pipeline.plugins.plan import PROCESSORS, Buffer, Expr, Launch, Tiles, next_
 
 _QUERIES = 64
 _MERGED_COLUMNS, _FEWEST_MERGED_TILES = 192, 90
+_WIDEST_SM90_HEAD = 64
 _ENDLESS = 2**30  # a reach that still adds to a position in 32 bits
 _PREPARED_ELEMENTS = 4096  # by a block of the kernel that prepares the keys
 _MOST_PREPARED_IN_ATTENTION = 128  # tokens of a sequence: with more, too many blocks would prepare each key
@@ -106,13 +107,14 @@ def _portable_tiles(call: Call, parts: AttentionParts) -> tuple[PortableTile, Po
     return small, small
 
 
-def _portable(call: Call, parts: AttentionParts, tile: PortableTile) -> Launch:
+def _portable(call: Call, parts: AttentionParts, follows_own_kernel: bool, tile: PortableTile) -> Launch:
     is_bert = parts == AttentionParts() and _block(call) <= 64
     only_edges = _has_plain_scores(call) and not is_bert
     by_tma = only_edges and _suits_tma(call) and not parts.prepares_keys
     arguments = {
         **_portable_operands(call, parts),
         "keys_and_values": _clipping(call.inputs["qkv"], tile.keys, _block(call)) if by_tma else None,
+        "FOLLOWS_OWN_KERNEL": follows_own_kernel and not is_bert,
         "ONLY_EDGES": only_edges,
         "CLIP_ROWS": MAX_SEQUENCE,
         "QUERIES": tile.queries,
@@ -167,7 +169,7 @@ def _suits_tma(call: Call) -> bool:
 
 
 def _suits_sm90(call: Call) -> bool:
-    return _suits_tma(call) and _has_plain_scores(call) and call.attention.head_size <= 64
+    return _suits_tma(call) and _has_plain_scores(call) and call.attention.head_size <= _WIDEST_SM90_HEAD
 
 
 def _parts_of(call: Call) -> AttentionParts:
@@ -189,11 +191,9 @@ def _attending(call: Call, parts: AttentionParts, follows_own_kernel: bool) -> l
     if call.attention.has_position_terms:
         return [_disentangled(call, parts)]
     if not _suits_sm90(call):
-        small, large = _portable_tiles(call, parts)
-        if small == large:
-            return [_portable(call, parts, small)]
-        is_large = (_blocks(call, large.queries) > PROCESSORS) & (Expr.of(call.y.shape[1]) > _MOST_IN_SMALL_TILES)
-        return [*only(~is_large, [_portable(call, parts, small)]), *only(is_large, [_portable(call, parts, large)])]
+        small, large = (_portable(call, parts, follows_own_kernel, tile) for tile in _portable_tiles(call, parts))
+        is_large = (large.grid > PROCESSORS) & (Expr.of(call.y.shape[1]) > _MOST_IN_SMALL_TILES)
+        return [small] if small == large else [replace(small, when=~is_large), replace(large, when=is_large)]
     # While blocks are few, each takes more keys at a time. When they are many, more should share a processor.
     wide, narrow = _sm90(call, parts, follows_own_kernel, 128, 6), _sm90(call, parts, follows_own_kernel, 64, 4)
     sharing = narrow.grid.ceil_div(PROCESSORS)

@@ -6,7 +6,7 @@ A block has QUERIES of one head, and takes the keys in their reach a chunk at a 
 import triton
 import triton.language as tl
 
-from pipeline.plugins.kernels.common.hardware import await_inputs
+from pipeline.plugins.kernels.common.hardware import await_inputs, await_own_kernel
 from pipeline.plugins.kernels.common.heads import columns_of, prepared, turns_of
 from pipeline.plugins.kernels.common.packing import position_of, span_of
 from pipeline.plugins.kernels.common.quantising import as_stored
@@ -82,6 +82,7 @@ def attend(
     SCALE: tl.constexpr,
     PARTS: tl.constexpr,
     DISTANCES: tl.constexpr,
+    FOLLOWS_OWN_KERNEL: tl.constexpr,
     ONLY_EDGES: tl.constexpr,
     CLIP_ROWS: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -92,7 +93,8 @@ def attend(
     """With ONLY_EDGES, scores are left as they are in a chunk that all queries see whole. That needs a positive SCALE,
     and no mask or bias. `keys_and_values` may be a descriptor of qkv that clips, as in sm90/attention.py.
     """
-    await_inputs(DEPENDENT)
+    if not FOLLOWS_OWN_KERNEL:  # which has waited for the layout and the tables
+        await_inputs(DEPENDENT)
     STRIDE: tl.constexpr = (HEADS + 2 * (HEADS // PARTS.group)) * SIZE
     if PARTS.is_causal:
         first, head, b = longest_first(sequence, HEADS, QUERIES)
@@ -110,15 +112,17 @@ def attend(
             to_key = key_column - column
         source, place = qkv + start * STRIDE + column + channel, (layout, b, length, sequence)
         wanted = (query < length)[:, None] & (channel < SIZE)
-        q = tl.load(source + query[:, None] * STRIDE, wanted, 0)
-        if PARTS.prepares_queries:
-            turns = turns_of(rotary, place, query[:, None], channel, SIZE, PARTS)
-            q = prepared(q, query_gamma, turns, channel, SIZE, PARTS)
-
+        turns = turns_of(rotary, place, query[:, None], channel, SIZE, PARTS)
         first_key, end = seen_by_any(first, QUERIES, length, keys, PARTS)
         own, common = (0, keys), (0, keys)
         if PARTS.has_reach:
             own, common = seen_by(query[:, None], place, keys, PARTS), seen_by_all(first, QUERIES, place, keys, PARTS)
+        if FOLLOWS_OWN_KERNEL:
+            await_own_kernel(DEPENDENT)
+
+        q = tl.load(source + query[:, None] * STRIDE, wanted, 0)
+        if PARTS.prepares_queries:
+            q = prepared(q, query_gamma, turns, channel, SIZE, PARTS)
         state = nothing_yet(QUERIES, BLOCK)
         for chunk in range(first_key, end, KEYS):
             key = chunk + tl.arange(0, KEYS)
@@ -153,3 +157,5 @@ def attend(
 
         result = as_stored(finished(state), y_scale, head * SIZE + channel, HEADS * SIZE, y.dtype.element_ty)
         tl.store(y + (start + query[:, None]) * (HEADS * SIZE) + head * SIZE + channel, result, wanted)
+    elif FOLLOWS_OWN_KERNEL:
+        await_own_kernel(DEPENDENT)

@@ -37,7 +37,10 @@ def _barrier(slot: gl.tensor, ATTENTION: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def _load(SOURCE: gl.constexpr, ROWS: gl.constexpr, corner: gl.tuple, slot: gl.tensor, ATTENTION: gl.constexpr) -> None:
     ptx.expect(_barrier(slot, ATTENTION), ROWS * ATTENTION.head_size * 2)
-    ptx.load(SOURCE, corner, _address(slot, ATTENTION), _barrier(slot, ATTENTION), LAST_USE=True)
+    for slab in gl.static_range(ATTENTION.slabs):
+        address = _address(slot, ATTENTION) + slab * ATTENTION.keys * ptx.ROW_BYTES
+        at = (corner[0], corner[1], corner[2] + slab * ptx.ROW_BYTES // 2)
+        ptx.load(SOURCE, at, address, _barrier(slot, ATTENTION), LAST_USE=ATTENTION.evicts)
 
 
 @gluon.jit
@@ -241,7 +244,7 @@ def attend(
                 gl.to_tensor(ATTENTION.slots),
                 ATTENTION,
             )
-        LAYOUT: gl.constexpr = gl.NVMMASharedLayout(2 * ATTENTION.head_size, 16, 2)
+        LAYOUT: gl.constexpr = gl.NVMMASharedLayout(2 * ATTENTION.head_size // ATTENTION.slabs, 16, 2)
         room = gl.allocate_shared_memory(
             queries.dtype, [ATTENTION.slots + 1, ATTENTION.keys, ATTENTION.head_size], LAYOUT
         )
