@@ -4,6 +4,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 import pytest
 
+from pipeline.artifact.inspection import describe
 from pipeline.passes import lowering
 from pipeline.passes.fusions.names import assign_names
 from pipeline.passes.io.reading import read_model
@@ -124,9 +125,29 @@ def test_family_is_named_stored_and_lowered(name, tmp_path):
     assert sum("rotary" in each or "buckets" in each for each in weights) == (name != "megatron")
     assert longest_sequence(model.graph) == 40
     assert not all(map(stored.is_of_first_format, model.graph.nodes))
-    found = reference(as_reference(lowering.lower(model, FLOAT32).model), FEEDS)
+    lowered = lowering.lower(model, FLOAT32)
+    assert lowered.notes == []
+    assert all(map(ops.is_plugin, lowered.model.graph.nodes))
+    found = reference(as_reference(lowered.model), FEEDS)
     assert_close(found["pooled"], wanted["pooled"], tolerance=1e-5)
 
 
 def test_bert_needs_no_later_format():
     assert all(map(stored.is_of_first_format, encoder().graph.nodes))
+
+
+def test_inspect_describes_the_parts_before_and_after_lowering():
+    model = family("gemma", heads=4, head_size=32)
+    assign_names(model.graph, Ledger())
+    wanted = {"hidden_size": 64, "head_size": 32, "key_value_heads": 2, "positions": "rotary", "window_reach": 3}
+    wanted |= {"intermediate_size": 128, "activation": "gated gelu_tanh", "query_key_norm": True}
+    for each in (model, lowering.lower(model, FLOAT32).model):
+        assert wanted.items() <= describe(each)["architecture"].items()
+
+
+@pytest.mark.parametrize("name", ["gemma", "deberta"])
+def test_padded_heads_keep_their_norms_and_positions(name):
+    model = family(name, head_size=12)
+    lowered = lowering.lower(model, FLOAT32).model
+    assert {attention.Attention.of(node).head_size for node in lowered.graph.nodes if ops.of(node).attends} == {16}
+    assert_close(reference(as_reference(lowered), FEEDS)["hidden"], reference(model, FEEDS)["hidden"], MASK, 1e-5)

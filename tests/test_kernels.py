@@ -11,7 +11,8 @@ from pipeline.passes.lowering.reference import as_reference
 from pipeline.plugins import ops
 from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.dtypes import PRECISIONS
-from pipeline.plugins.ops.bodies import ACTIVATIONS, CHOICES, LOWEST, POOLINGS, RISING_ACTIVATIONS
+from pipeline.plugins.ops.bodies import ACTIVATIONS, CHOICES, POOLINGS, RISING_ACTIVATIONS
+from pipeline.plugins.ops.body_parts import LOWEST
 from tests.graphs import (
     FAMILIES,
     WORDS,
@@ -307,10 +308,7 @@ def test_span_logits_are_lowest_at_padding(run):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_families(run, name):
-    model, feeds = family(name), feeds_for([row + row[::-1] for row in MASKS[:3]])
-    found, wanted, real = run(model, feeds), reference(model, feeds), feeds["attention_mask"] != 0
-    assert_close(found["hidden"][real], wanted["hidden"][real])
-    assert_close(found["pooled"], wanted["pooled"])
+    assert_runs_right(run, family(name), feeds_for([row + row[::-1] for row in MASKS[:3]]))
 
 
 @pytest.mark.parametrize("kind", ["layer", "rms"])

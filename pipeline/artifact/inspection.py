@@ -5,10 +5,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import onnx_graphsurgeon as gs
+
 from pipeline.artifact.manifest import LOWERED, Manifest
 from pipeline.artifact.signature import Signature
 from pipeline.passes.fusion import fuse_model, record_of
 from pipeline.passes.io.reading import read_model
+from pipeline.passes.ir.graph import made_by
 from pipeline.passes.ir.model import Model
 from pipeline.passes.quantised import trained
 from pipeline.plugins import ops
@@ -35,28 +38,46 @@ MEANINGS = {
 }
 
 
+def _attention(node: gs.Node) -> Description:
+    """Its later parts are listed only where the model has them. `build` may have padded the heads."""
+    operands, heads = ops.operands(node), node.attrs["num_heads"]
+    kv_heads = node.attrs["num_kv_heads"] or heads
+    if projection := node if "kernel" in operands else made_by(node.inputs[0], ops.FC):
+        rows, hidden = ops.operands(projection)["kernel"].shape
+        hidden *= 4 if "kernel_scale" in ops.operands(projection) else 1  # an 8-bit kernel has four values a word
+    else:
+        rows, hidden = node.inputs[0].shape[-1], node.outputs[0].shape[-1]
+    size = rows // (heads + 2 * kv_heads)
+    is_padded = "kernel" in operands and hidden % heads == 0 and size / 2 < max(hidden // heads, 9) <= size
+    found = {"hidden_size": hidden, "heads": heads, "head_size": hidden // heads if is_padded else size}
+    parts = {
+        "key_value_heads": kv_heads != heads and kv_heads,
+        "positions": "rotary" if "rotary" in operands else "distance_buckets" in operands and "relative",
+        "causal": node.attrs["reach_ahead"] == 0,
+        "window_reach": max(node.attrs["reach_back"], node.attrs["reach_ahead"], 0),
+        "query_key_norm": "query_gamma" in operands,
+    }
+    return {**found, "relative_bias": "relative_bias" in operands, **{name: v for name, v in parts.items() if v}}
+
+
 def _architecture(model: Model) -> Description:
     found: Description = {}
     for node in filter(ops.is_plugin, model.graph.nodes):
-        operands, width = ops.operands(node), node.outputs[0].shape[-1]
-        if "kernel" in operands:  # an 8-bit kernel has four values a word
-            width, depth = (
-                operands["kernel"].shape[0],
-                operands["kernel"].shape[1] * (4 if "kernel_scale" in operands else 1),
-            )
+        operands = ops.operands(node)
         if ops.of(node).embeds:
-            width = operands["word_embeddings"].shape[1]
-            found |= {"vocabulary": operands["word_embeddings"].shape[0], "embedding_size": width}
-            found["positions"] = "input" if "position_ids" in operands else node.attrs["positions"]
+            found["vocabulary"], found["embedding_size"] = operands["word_embeddings"].shape
+            if "position_embeddings" in operands:
+                found["positions"] = "input" if "position_ids" in operands else node.attrs["positions"]
         elif ops.of(node).attends:
-            heads = node.attrs["num_heads"]
-            hidden = depth if "kernel" in operands else width  # `build` may pad the heads
-            found |= {"layers": found.get("layers", 0) + 1, "hidden_size": hidden, "heads": heads}
-            found |= {"head_size": hidden // heads, "relative_bias": "relative_bias" in operands}
+            found |= {"layers": found.get("layers", 0) + 1, **_attention(node)}
         elif node.name.endswith("intermediate_dense"):
-            found |= {"intermediate_size": width, "activation": node.attrs["activation"]}
+            width = operands["kernel"].shape[0] // (1 + node.attrs["gated"])
+            found |= {
+                "intermediate_size": width,
+                "activation": "gated " * node.attrs["gated"] + node.attrs["activation"],
+            }
         elif ops.of(node).output is ops.Output.ROW_PER_SEQUENCE:
-            found["pooling"] = node.attrs["mode"]
+            found["pooling"] = node.attrs.get("mode", "max")
     return found
 
 

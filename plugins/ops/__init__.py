@@ -6,7 +6,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from pipeline.plugins.dtypes import FLOAT8, INT8
-from pipeline.plugins.ops import attention, bodies, norms
+from pipeline.plugins.ops import attention, attention_body, bodies, body_parts, norms
 from pipeline.plugins.ops.traits import DOMAIN, Attribute, Attributes, Holds, Op, Output, Reads, holding, operands
 
 OLDEST_OPSET, OPSET_WITH_FP8 = 18, 19
@@ -79,7 +79,7 @@ QKVToContext = Op(
     "QKVToContext",
     [*holding(Holds.DATA, "qkv"), *attention.OPERANDS, *_LAYOUT],
     attention.ATTRIBUTES,
-    body=bodies.attention,
+    body=attention_body.attention,
     launch="attention.attention",
     reads=Reads.UNMASKED_TOKENS,
     limit=attention.limit,
@@ -143,7 +143,7 @@ Normalize = Op(
 SpanLogits = Op(
     "SpanLogits",
     [*_X, *_LAYOUT],
-    {"column": Attribute(0), "fill": Attribute(bodies.LOWEST), **_GIVES_RESULTS},
+    {"column": Attribute(0), "fill": Attribute(body_parts.LOWEST), **_GIVES_RESULTS},
     body=bodies.span_logits,
     launch="tokens.unpack",
     reads=Reads.OWN_TOKEN,

@@ -5,9 +5,9 @@ In a body, tokens never move: `layout`, the result of Pack, is simply the mask.
 """
 
 from pipeline.plugins.ops import gates, norms
+from pipeline.plugins.ops.attention_body import attention
+from pipeline.plugins.ops.body_parts import LOWEST, mask_of, rms_gain, rms_norm
 from pipeline.plugins.ops.traits import Attributes, Roles
-
-LOWEST = -3.4028234663852886e38
 
 # Each turns `linear` into `activated`.
 ACTIVATIONS = {
@@ -118,34 +118,6 @@ _ROUNDED_TO_INT8 = """
 """
 
 
-def _mask_of(has: Roles) -> str | None:
-    return next((role for role in ("layout", "mask") if role in has), None)
-
-
-def _rms_gain(x: str, gain: str, epsilon: str = "epsilon") -> str:
-    """In FP32, with the last axis kept. `{gain}_of` is x in FP32."""
-    return f"""
-        {gain}_of = Cast<to=1>({x})
-        {gain}_squares = Mul({gain}_of, {gain}_of)
-        {gain}_axis = Constant<value_ints=[-1]>()
-        {gain}_mean = ReduceMean({gain}_squares, {gain}_axis)
-        {gain}_epsilon = Constant<value_float:float=@{epsilon}>()
-        {gain}_floored = Add({gain}_mean, {gain}_epsilon)
-        {gain}_root = Sqrt({gain}_floored)
-        {gain} = Reciprocal({gain}_root)
-    """
-
-
-def _rms_norm(x: str, y: str, gamma: str, epsilon: str = "epsilon") -> str:
-    """RMSNormalization itself needs opset 23."""
-    return f"""{_rms_gain(x, f"{y}_gain", epsilon)}
-        {y}_unit = Mul({y}_gain_of, {y}_gain)
-        {y}_gamma = Cast<to=1>({gamma})
-        {y}_wide = Mul({y}_unit, {y}_gamma)
-        {y} = CastLike({y}_wide, {x})
-    """
-
-
 _LAYER_NORM = "LayerNormalization<axis=-1, epsilon:float=@epsilon>"
 
 
@@ -156,7 +128,7 @@ def _centres(attributes: Attributes) -> bool:
 def _normalise(x: str, attributes: Attributes, y: str = "y") -> str:
     if _centres(attributes):
         return f"{y} = {_LAYER_NORM}({x}, gamma, beta)"
-    return f"{_rms_norm(x, 'unshifted', 'gamma')} {y} = Add(unshifted, beta)"
+    return f"{rms_norm(x, 'unshifted', 'gamma')} {y} = Add(unshifted, beta)"
 
 
 def _linear(y: str, has: Roles, attributes: Attributes, normalizes: bool = False) -> str:
@@ -170,7 +142,7 @@ def _linear(y: str, has: Roles, attributes: Attributes, normalizes: bool = False
     if "x_scale_zero_point" in has:
         text, x, product = _ROUNDED_TO_INT8, "rounded_x", "rescaled"
     if normalizes and not _centres(attributes):
-        text, x = f"{text}{_rms_gain('x', 'x_gain')} scaled_x = Mul({x}, x_gain)", "scaled_x"
+        text, x = f"{text}{rms_gain('x', 'x_gain')} scaled_x = Mul({x}, x_gain)", "scaled_x"
     elif normalizes:  # folding has centred the kernel's rows, so the mean of x need not be taken away
         text += f"""
             x_width = Shape<start=-1>(x)
@@ -239,187 +211,6 @@ def fc(has: Roles, attributes: Attributes, normalizes: bool = False) -> str:
         y = Reshape(gated_blocks, gated_shape)"""
 
 
-def _heads(attributes: Attributes) -> str:
-    """Turns `qkv` into `q`, `k` and `v`, each FP32 [batch, heads, sequence, head_size]."""
-    heads, kv_heads = attributes["num_heads"], attributes["num_kv_heads"]
-    if kv_heads in (0, heads):
-        return """
-        heads = Constant<value_int:int=@num_heads>()
-        head_axis = Unsqueeze(heads, front)
-        parts = Constant<value_ints=[3, -1]>()
-        split_shape = Concat<axis=0>(kept, head_axis, parts)
-        split = Reshape(qkv, split_shape)
-        wide = Cast<to=1>(split)
-        stacked = Transpose<perm=[3, 0, 2, 1, 4]>(wide)
-        q = Gather(stacked, zero)
-        k = Gather(stacked, one)
-        v = Gather(stacked, two)"""
-    group = heads // kv_heads
-    return f"""
-        split_shape = Constant<value_ints=[0, 0, {heads + 2 * kv_heads}, -1]>()
-        split = Reshape(qkv, split_shape)
-        wide = Cast<to=1>(split)
-        stacked = Transpose<perm=[0, 2, 1, 3]>(wide)
-        head_count = Constant<value_int={heads}>()
-        group = Constant<value_int={group}>()
-        head = Range(zero, head_count, one)
-        kv_head = Div(head, group)
-        passed = Mul(kv_head, two)
-        q_heads = Add(head, passed)
-        stride = Add(group, two)
-        group_start = Mul(kv_head, stride)
-        k_heads = Add(group_start, group)
-        v_heads = Add(k_heads, one)
-        q = Gather<axis=1>(stacked, q_heads)
-        k = Gather<axis=1>(stacked, k_heads)
-        v = Gather<axis=1>(stacked, v_heads)"""
-
-
-_POSITIONS_OF_KEYS = """
-    size = Shape(qkv)
-    length = Gather(size, one)
-    keys = Range(zero, length, one)
-"""
-_DISTANCES = """
-    back = Constant<value_ints=[1]>()
-    queries = Unsqueeze(keys, back)
-    distance = Sub(keys, queries)
-"""
-_ANGLES = """
-    table_rows = Gather(rotary, keys)
-    wide_rows = Cast<to=1>(table_rows)
-    table_pairs = Constant<value_ints=[0, -1, 2]>()
-    angles = Reshape(wide_rows, table_pairs)
-    cosines, sines = Split<axis=-1, num_outputs=2>(angles)
-    as_pairs = Constant<value_ints=[0, 0, 0, -1, 2]>()
-    as_heads = Constant<value_ints=[0, 0, 0, -1]>()
-"""
-_ROTATED = """
-    {x}_pairs = Reshape({x}, as_pairs)
-    {x}_a, {x}_b = Split<axis=-1, num_outputs=2>({x}_pairs)
-    {x}_a_cos = Mul({x}_a, cosines)
-    {x}_a_sin = Mul({x}_a, sines)
-    {x}_b_cos = Mul({x}_b, cosines)
-    {x}_b_sin = Mul({x}_b, sines)
-    {x}_first = Sub({x}_a_cos, {x}_b_sin)
-    {x}_second = Add({x}_b_cos, {x}_a_sin)
-    {x}_turned = Concat<axis=-1>({x}_first, {x}_second)
-    {x}_rotated = Reshape({x}_turned, as_heads)
-"""
-_BUCKETS = """
-    bucket_count = Size(distance_buckets)
-    bucket_centre = Div(bucket_count, two)
-    bucket_entry = Add(distance, bucket_centre)
-    bucket = Gather(distance_buckets, bucket_entry)
-    scores_shape = Shape(products)
-    buckets = Expand(bucket, scores_shape)
-"""
-# Each adds a term to the products.
-_POSITION_TERMS = {
-    "position_keys": """
-        wide_position_keys = Cast<to=1>(position_keys)
-        position_keys_across = Transpose<perm=[0, 2, 1]>(wide_position_keys)
-        query_by_bucket = MatMul({q}, position_keys_across)
-        query_term = GatherElements<axis=3>(query_by_bucket, buckets)
-        with_position_keys = Add({products}, query_term)
-    """,
-    "position_queries": """
-        wide_position_queries = Cast<to=1>(position_queries)
-        bucket_by_key = MatMul(wide_position_queries, k_across)
-        key_term = GatherElements<axis=2>(bucket_by_key, buckets)
-        with_position_queries = Add({products}, key_term)
-    """,
-}
-_RELATIVE_BIAS = """
-    table_size = Shape(relative_bias)
-    span = Gather(table_size, one)
-    centre = Div(span, two)
-    entry = Add(distance, centre)
-    wide_table = Cast<to=1>(relative_bias)
-    by_distance = Gather<axis=1>(wide_table, entry)
-    biased = Add(scores, by_distance)
-"""
-# Each narrows which keys are seen.
-_REACHES = {
-    "reach_back": """
-        most_back = Constant<value_int:int=@reach_back>()
-        earliest = Neg(most_back)
-        within_reach_back = GreaterOrEqual(distance, earliest)
-    """,
-    "reach_ahead": """
-        latest = Constant<value_int:int=@reach_ahead>()
-        within_reach_ahead = LessOrEqual(distance, latest)
-    """,
-}
-
-
-def _scores(has: Roles, attributes: Attributes) -> str:
-    """Turns `q` and `k` into `scores`."""
-    text, q, k = "", "q", "k"
-    if "query_gamma" in has:
-        text += _rms_norm(q, "q_normal", "query_gamma", "head_epsilon")
-        text += _rms_norm(k, "k_normal", "key_gamma", "head_epsilon")
-        q, k = "q_normal", "k_normal"
-    if "rotary" in has:
-        text += _ANGLES + _ROTATED.format(x=q) + _ROTATED.format(x=k)
-        q, k = f"{q}_rotated", f"{k}_rotated"
-    text += f"""
-        k_across = Transpose<perm=[0, 1, 3, 2]>({k})
-        products = MatMul({q}, k_across){_BUCKETS * ("distance_buckets" in has)}"""
-    products = "products"
-    for role in (role for role in _POSITION_TERMS if role in has):
-        text, products = text + _POSITION_TERMS[role].format(q=q, products=products), f"with_{role}"
-    return f"""{text}
-        factor = Constant<value_float:float=@scale>()
-        scores = Mul({products}, factor)
-    """
-
-
-def attention(has: Roles, attributes: Attributes) -> str:
-    """ops/attention.py describes the operands."""
-    reaches = [name for name in _REACHES if attributes[name] >= 0]
-    has_distances = bool(reaches) or "relative_bias" in has or "distance_buckets" in has
-    text = """
-        zero = Constant<value_int=0>()
-        one = Constant<value_int=1>()
-        two = Constant<value_int=2>()
-        front = Constant<value_ints=[0]>()
-        kept = Constant<value_ints=[0, 0]>()"""
-    text += _POSITIONS_OF_KEYS * (has_distances or "rotary" in has) + _DISTANCES * has_distances
-    text += _heads(attributes) + _scores(has, attributes) + _RELATIVE_BIAS * ("relative_bias" in has)
-    scores, mixed, seen = "biased" if "relative_bias" in has else "scores", "mixed", None
-    if mask := _mask_of(has):
-        seen = "real_keys"
-        text += f"""
-            real = Cast<to=9>({mask})
-            middle = Constant<value_ints=[1, 2]>()
-            real_keys = Unsqueeze(real, middle)"""
-    for name in reaches:
-        text += _REACHES[name] + (f"seen_{name} = And({seen}, within_{name})" if seen else "")
-        seen = f"seen_{name}" if seen else f"within_{name}"
-    if seen:
-        text += f"""
-            lowest = Constant<value_float={LOWEST}>()
-            masked = Where({seen}, {scores}, lowest)
-        """
-        scores = "masked"
-    text += f"""
-        shares = Softmax<axis=-1>({scores})
-        mixed = MatMul(shares, v)"""
-    if mask and reaches:
-        mixed = "mixed_or_zero"
-        text += f"""
-            seen_count = Cast<to=1>({seen})
-            key_axis = Constant<value_ints=[-1]>()
-            sees_any = ReduceMax(seen_count, key_axis)
-            mixed_or_zero = Mul(mixed, sees_any)"""
-    return f"""{text}
-        by_token = Transpose<perm=[0, 2, 1, 3]>({mixed})
-        merged_shape = Constant<value_ints=[0, 0, -1]>()
-        merged = Reshape(by_token, merged_shape)
-        y = CastLike(merged, qkv)"""
-
-
 def residual(has: Roles, attributes: Attributes) -> str:
     return "y = Add(x, skip)"
 
@@ -429,7 +220,7 @@ def skip_layer_norm(has: Roles, attributes: Attributes) -> str:
 
 
 def _real_tokens(has: Roles) -> str:
-    if mask := _mask_of(has):
+    if mask := mask_of(has):
         return f"is_real = Cast<to=9>({mask})"
     return "size = Shape<end=2>(x)\n is_real = ConstantOfShape<value=bool[1] {1}>(size)"
 
@@ -554,7 +345,7 @@ def fc_skip(has: Roles, attributes: Attributes) -> str:
         return _linear("linear", has, attributes) + _held_sum("linear", attributes, "y")
     layer_norm = f"normal = {_LAYER_NORM}(skip, skip_gamma)"
     return f"""{_linear("linear", has, attributes)}
-        {layer_norm if _centres(attributes) else _rms_norm("skip", "normal", "skip_gamma")}
+        {layer_norm if _centres(attributes) else rms_norm("skip", "normal", "skip_gamma")}
         y = Add(linear, normal)"""
 
 
