@@ -1,11 +1,12 @@
 """The fusion passes, in order."""
 
+import contextlib
 import json
 from dataclasses import asdict
 
 import onnx_graphsurgeon as gs
 
-from pipeline.passes.fusions import attention, canonical, embedding, fc, heads, reshapes, skip_layer_norm
+from pipeline.passes.fusions import attention, canonical, embedding, fc, gate, heads, masked, norms, reshapes, rotary
 from pipeline.passes.fusions.names import assign_names
 from pipeline.passes.io.structure import MAX_PLUGINS
 from pipeline.passes.ir import budget
@@ -15,21 +16,29 @@ from pipeline.passes.ir.prepare import drop_identities, prepare
 from pipeline.passes.ir.rewrite import rewrite
 from pipeline.passes.ir.weights import Ledger
 from pipeline.passes.limits import run_cost
-from pipeline.passes.probing.probe import Probe
+from pipeline.passes.probing.probe import WORTH_CHECKING, Probe
 from pipeline.passes.quantised import qdq, trained
 from pipeline.plugins import ops
 from pipeline.plugins.errors import BertfuseError, require_format
+from pipeline.plugins.ops.stored import is_of_first_format
 
-FORMAT = 1
+FORMAT = 2  # a file with nothing but the nodes of format 1 keeps that number, so that older releases read it
+TEXT_RECORD = "bertfuse.text"  # the metadata key of how text becomes inputs
 RECORD = "bertfuse.fusion"  # the metadata key of what `fuse` did
-LEFTOVERS = ("Softmax", "Attention", "LayerNormalization", "Sqrt")
+LEFTOVERS = ("Softmax", "Attention", "LayerNormalization", "RMSNormalization", "Sqrt")
 
 _STAGES = [
     fc.RULES,
+    gate.RULES,
+    norms.RMS_RULES,
     embedding.RULES,
+    embedding.LATER_RULES,
     attention.RULES,
-    skip_layer_norm.RULES,
+    norms.RULES,
+    norms.RESIDUAL_RULES,
+    [masked.sparse_pooling],
     heads.RULES,
+    [masked.zeroed_padding],
     [canonical.shape_from_inputs],
 ]
 
@@ -87,19 +96,27 @@ def fuse_model(model: Model) -> None:
 
 def _canonicalise(graph: gs.Graph, probe: Probe, ledger: Ledger) -> tuple[Probe, dict[str, str]]:
     """Returns a probe of the result, and the new names of the products that moved."""
-    rewrite(graph, [*canonical.RULES, reshapes.bias_before_split], probe=probe, ledger=ledger)
+    rewrite(graph, [*canonical.RULES, reshapes.bias_before_split, rotary.written_out], probe=probe, ledger=ledger)
     renamed = reshapes.unflatten_rows(graph, probe, ledger)
     if any(tensor.name not in probe.producers for node in graph.nodes for tensor in node.outputs):
         tidy(graph)
-        rewrite(graph, canonical.RULES, probe=(probe := Probe(graph)), ledger=ledger)
+        rewrite(graph, canonical.RULES, probe=(probe := Probe(graph, probe.worth_checking)), ledger=ledger)
     return probe, renamed
+
+
+def _worth_checking(model: Model) -> int:
+    """The most tokens that the model takes, if its file says so. Whoever reads the text record reports damage."""
+    with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+        if type(positions := json.loads(model.metadata[TEXT_RECORD])["positions"]) is int and positions > 0:
+            return min(positions, ops.MAX_SEQUENCE)
+    return WORTH_CHECKING
 
 
 def _fuse(model: Model) -> None:
     graph, ledger = model.graph, Ledger()
     prepare(graph)
     stripped = qdq.strip(graph, ledger)
-    run_cost.check_probed(probe := Probe(graph))
+    run_cost.check_probed(probe := Probe(graph, _worth_checking(model)))
     probe, renamed = _canonicalise(graph, probe, ledger)
     reasons: dict[str, str] = {}
     for rules in _STAGES:
@@ -115,7 +132,8 @@ def _fuse(model: Model) -> None:
     weights = {name: asdict(origin) for name, origin in assign_names(graph, ledger).items()}
     carried = trained.input_ranges(model)  # from a checkpoint
     trained.store(model, {node.name: learned or carried.get(node.name) for node, learned in ranges}, stripped.dropped)
-    model.metadata[RECORD] = json.dumps({"format": FORMAT, "leftovers": leftovers, "weights": weights})
+    version = 1 if all(map(is_of_first_format, ops.plugins_in(graph))) else FORMAT
+    model.metadata[RECORD] = json.dumps({"format": version, "leftovers": leftovers, "weights": weights})
 
 
 def without_rounding(export: Model) -> Model | None:

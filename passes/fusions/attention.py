@@ -2,79 +2,31 @@
 
 B is the batch size, S the length, W the model's width, H the number of heads and D their size. A suffix gives a
 tensor's layout: the layer reads x_bsw, multiplies q_bhsd by k_bhds to scores_bhss, and ends in context_bsw.
+
+It is read in stages: projections.py and rotary.py for each of Q, K and V, then position_terms.py and scores.py.
 """
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
+import functools
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from pipeline.passes.fusions.scores import ScoreBias, read_masking, read_scale
-from pipeline.passes.ir.graph import has_one_reader, is_output, is_read_only_by, made_by, producer, readers
+from pipeline.passes.fusions.position_terms import position_operands, split_sum
+from pipeline.passes.fusions.projections import AsHeads, Projection, from_bhds, from_bhsd, read_projection
+from pipeline.passes.fusions.scores import Masking, Scores, read_masking, read_scale
+from pipeline.passes.ir.graph import constants_behind, has_one_reader, is_output, is_read_only_by, producer, readers
 from pipeline.passes.ir.match import op, var
-from pipeline.passes.ir.rewrite import Declined, Replacement, feeding, require, rule
+from pipeline.passes.ir.rewrite import Replacement, feeding, require, rule
 from pipeline.passes.ir.weights import Ledger
-from pipeline.passes.probing.nodes import MOVES
+from pipeline.passes.probing.nodes import RESHAPES
 from pipeline.passes.probing.paths import Path, close, longest_path_to
-from pipeline.passes.probing.probe import Overrides, Probe, Sample, kept
+from pipeline.passes.probing.probe import Probe
 from pipeline.passes.probing.thresholds import covering_samples
 from pipeline.plugins import ops
 
-_RESHAPES = frozenset({"Reshape", "Flatten", "Unsqueeze", "Squeeze"})
-_ZERO = np.zeros((1, 1, 1, 1), np.float32)
-
-# Views an operand of attention as [B, H, S, D], given B and S.
-type AsHeads = Callable[[np.ndarray, int, int], np.ndarray]
-
-
-def _from_bhsd(values: np.ndarray, batch: int, sequence: int) -> np.ndarray:
-    """B and H may share an axis."""
-    fits = values.ndim > 2 and values.shape[-2] == sequence and math.prod(values.shape[:-2]) % batch == 0
-    require(fits, "its operands are not split into heads")
-    return values.reshape(batch, -1, *values.shape[-2:])
-
-
-def _from_bhds(values: np.ndarray, batch: int, sequence: int) -> np.ndarray:
-    return _from_bhsd(values.swapaxes(-1, -2), batch, sequence)
-
-
-@dataclass(frozen=True)
-class Projection:
-    """Q, K or V is `scale` times these columns of an FC's output."""
-
-    fc: gs.Node
-    columns: np.ndarray  # [H, D]
-    scale: float
-
-
-def _projection(probe: Probe, operand: gs.Tensor, as_heads: AsHeads) -> Projection:
-    path = longest_path_to(probe, operand, MOVES | {"Mul", "Div"})
-    fc = made_by(path.start, ops.FC)
-    if fc is None or fc.attrs["activation"] != "none":
-        node = producer(path.start)
-        raise Declined(f"its Q, K or V comes from {node.op if node else 'an input'}, not from a linear layer")
-    require(not probe.sources(*path.side_inputs), "its Q, K or V is scaled by an input")
-    samples = covering_samples(probe, path.tensors)
-    require(len(samples[0].shape(path.start)) == 3, "its input is not [batch, sequence, width]")
-    noises_bsw = [probe.noise(sample.shape(path.start)) for sample in samples]
-    results = [path.apply(sample, noise) for sample, noise in zip(samples, noises_bsw, strict=True)]
-
-    def learn() -> tuple[np.ndarray, float]:
-        batch, sequence, width = shape = noises_bsw[0].shape
-        scale = float(path.apply(samples[0], np.ones(shape, np.float32)).flat[0])
-        require(scale != 0 and math.isfinite(scale), "its Q, K or V is scaled by zero or infinity")
-        numbered = path.apply(samples[0], np.tile(np.arange(width, dtype=np.float32), (batch, sequence, 1)))
-        columns_hd = np.rint(as_heads(numbered, batch, sequence)[0, :, 0] / scale).astype(int).clip(0, width - 1)
-        for noise_bsw, result in zip(noises_bsw, results, strict=True):
-            actual_bhsd = as_heads(result, *noise_bsw.shape[:2]) / np.float32(scale)
-            expected_bhsd = noise_bsw[:, :, columns_hd].transpose(0, 2, 1, 3)
-            require(close(actual_bhsd, expected_bhsd), "its heads are not a plain split of each token")
-        return columns_hd, scale
-
-    (columns, scale), _ = probe.once(("projection", as_heads, *map(id, results)), lambda: (learn(), results))
-    return Projection(fc, columns, scale)
+_UNEVEN = "its Q, K and V differ in heads or head size"
 
 
 def _merged_heads(
@@ -84,7 +36,7 @@ def _merged_heads(
     sample, chain = probe.samples[0], [context]
     while len(sample.shape(chain[-1])) != 3 or sample.shape(chain[-1])[:2] != sample.shape(x_bsw)[:2]:
         following = readers(chain[-1])
-        moves = following and following[0].op in _RESHAPES | {"Transpose"} and has_one_reader(graph, chain[-1])
+        moves = following and following[0].op in RESHAPES | {"Transpose"} and has_one_reader(graph, chain[-1])
         require(moves, "its heads are read before they are merged")
         chain.append(following[0].outputs[0])
     for sample in covering_samples(probe, chain[1:]):
@@ -95,64 +47,92 @@ def _merged_heads(
     return chain[-1]
 
 
+def _grouped(q: Projection, k: Projection, v: Projection) -> list[Projection]:
+    """With each key and value head once, where neighbouring query heads share one."""
+    (heads, size), given = q.columns.shape, len(k.columns)
+    require(k.columns.shape == v.columns.shape == (given, size) and heads % given == 0, _UNEVEN)
+
+    def repeats(count: int) -> bool:
+        return all(np.array_equal(part.columns, part.columns[::count].repeat(count, 0)) for part in (k, v))
+
+    count = next(count for count in range(given, 0, -1) if repeats(count))
+    return [q, *(replace(part, columns=part.columns[::count]) for part in (k, v))]
+
+
 def _merge_weights(parts: list[Projection], role: str, ledger: Ledger) -> gs.Constant:
     def interleave(*weights: np.ndarray) -> np.ndarray:
-        heads, size = parts[0].columns.shape
-        merged = np.empty((heads, 3, size, *weights[0].shape[1:]), np.float32)
-        for index, (part, values) in enumerate(zip(parts, weights, strict=True)):
-            in_order = np.array_equal(part.columns.ravel(), np.arange(len(values)))
-            merged[:, index] = values.reshape(heads, size, *values.shape[1:]) if in_order else values[part.columns]
-        return merged.reshape(-1, *weights[0].shape[1:])
+        rows = [part.columns.ravel() for part in parts]
+        q, k, v = (w if np.array_equal(r, np.arange(len(w))) else w[r] for r, w in zip(rows, weights, strict=True))
+        return ops.attention.projection_rows(q, k, v, parts[0].columns.shape[1])
 
     sources = [ops.operands(part.fc)[role] for part in parts]
-    order = b"".join(part.columns.tobytes() for part in parts)
-    return ledger.derive(sources, "merge rows as [head, q/k/v, head size]", interleave, order)
+    order = tuple((part.columns.shape, part.columns.tobytes()) for part in parts)
+    layout = "head, q/k/v" if len(parts[0].columns) == len(parts[1].columns) else "key head, its queries/k/v"
+    pairs = ", with rotated pairs side by side" * bool(parts[0].rotation)
+    return ledger.derive(sources, f"merge rows as [{layout}, head size]{pairs}", interleave, order)
+
+
+def _head_norms(q: Projection, k: Projection, ledger: Ledger) -> dict[str, Any]:
+    if q.norm is None or k.norm is None:
+        require(q.norm is k.norm, "only one of its Q and K is normalised")
+        return {}
+    require(q.norm.epsilon == k.norm.epsilon, "its norms of Q and K differ in epsilon")
+    gammas = {
+        role: ledger.computed([norm.gamma], "order as a head's channels", norm.gamma.values[norm.order])
+        for role, norm in (("query_gamma", q.norm), ("key_gamma", k.norm))
+    }
+    return {**gammas, "head_epsilon": q.norm.epsilon}
+
+
+def _rotary(q: Projection, k: Projection, probe: Probe, ledger: Ledger) -> gs.Constant | None:
+    first, second = q.rotation, k.rotation
+    if first is None or second is None:
+        require(first is second, "only one of its Q and K is rotated")
+        return None
+
+    def table() -> gs.Constant:
+        alike = np.array_equal(first.order, second.order) and close(first.table, second.table)
+        require(alike, "its Q and K are rotated differently")
+        return ledger.computed([], "cosine and sine of each position and pair", first.table)
+
+    return probe.once(("rotary", id(first), id(second)), table)
 
 
 def _fuse(
     parts: list[Projection],
-    scale: float,
-    to_softmax: Path,
-    score_bias: ScoreBias,
+    scores: Scores,
+    masking: Masking,
     context_bsw: gs.Variable,
     probe: Probe,
     ledger: Ledger,
+    **arguments: Any,
 ) -> Replacement:
-    q, k, v = parts
-    x_bsw, (heads, size) = q.fc.inputs[0], q.columns.shape
-    require(all(part.fc.inputs[0] is x_bsw for part in parts), "its Q, K and V come from different tensors")
-    require(all(part.columns.shape == (heads, size) for part in parts), "its Q, K and V differ in heads or head size")
-    require(v.scale == 1, "its V is scaled")
-    masking = read_masking(probe, to_softmax, x_bsw, heads, score_bias)
-    table = masking.relative_bias
-
-    bias = None
-    if table is not None:
-        bias = ledger.derive(
-            _tables_in(to_softmax), "bias for each head and distance", lambda *_: table, table.tobytes()
-        )
-    fc = ops.FC(x=x_bsw, kernel=_merge_weights(parts, "kernel", ledger), bias=_merge_weights(parts, "bias", ledger))
-    qkv = feeding(fc, f"{context_bsw.name}/qkv", np.float32, [None, None, 3 * heads * size])
-    scale *= q.scale * k.scale
-    return Replacement(
-        context_bsw, ops.QKVToContext(qkv=qkv, mask=masking.mask, relative_bias=bias, num_heads=heads, scale=scale)
+    q, k, v = parts = _grouped(*parts)
+    require(all(part.fc.inputs[0] is scores.x for part in parts), "its Q, K and V come from different tensors")
+    require(v.scale == 1 and not v.norm and not v.rotation, "its V is scaled, normalised or rotated")
+    if masking.relative_bias is not None:
+        sources = constants_behind(scores.path.side_inputs)
+        arguments["relative_bias"] = ledger.computed(sources, "bias for each head and distance", masking.relative_bias)
+    arguments |= _head_norms(q, k, ledger)
+    rotary = _rotary(q, k, probe, ledger)
+    fc = ops.FC(x=scores.x, kernel=_merge_weights(parts, "kernel", ledger), bias=_merge_weights(parts, "bias", ledger))
+    node = ops.QKVToContext(
+        qkv=feeding(fc, f"{context_bsw.name}/qkv", np.float32, [None, None, sum(part.columns.size for part in parts)]),
+        mask=masking.mask,
+        rotary=rotary,
+        num_heads=scores.heads,
+        num_kv_heads=len(k.columns) % scores.heads,
+        reach_back=masking.reach_back,
+        reach_ahead=masking.reach_ahead,
+        **arguments,
     )
-
-
-def _tables_in(path: Path) -> list[gs.Constant]:
-    seen, waiting = {}, list(path.side_inputs)
-    while waiting:
-        tensor = waiting.pop()
-        if tensor.name not in seen and (node := producer(tensor)) is not None and node.op != "Shape":
-            waiting += node.inputs
-        seen[tensor.name] = tensor
-    return [t for t in seen.values() if isinstance(t, gs.Constant) and t.values.dtype.kind == "f" and t.values.size > 1]
+    return Replacement(context_bsw, node)
 
 
 def _product_with_v(graph: gs.Graph, probabilities_bhss: gs.Variable) -> gs.Node:
     """On the way from the softmax there may be reshapes, and a guard that replaces NaN."""
     end, nodes = probabilities_bhss, []
-    while passing := [node for node in readers(end) if node.op in _RESHAPES | {"Where"}]:
+    while passing := [node for node in readers(end) if node.op in RESHAPES | {"Where"}]:
         node = passing[0]
         nodes += [node, *(each for each in readers(end) if each.op == "IsNaN")]
         require(is_read_only_by(graph, end, nodes), "its attention map is an output, or has another reader")
@@ -172,38 +152,43 @@ def _product_with_v(graph: gs.Graph, probabilities_bhss: gs.Variable) -> gs.Node
 def written_out(
     scores: gs.Tensor, softmax: gs.Node, y: gs.Variable, graph: gs.Graph, probe: Probe, ledger: Ledger
 ) -> Replacement:
-    path = longest_path_to(probe, scores, _RESHAPES | {"Add", "Sub", "Mul", "Div", "Where"})
-    q_by_k = producer(path.start)
-    if q_by_k is None or q_by_k.op != "MatMul":
-        raise Declined("its input is not a scaled and masked product of Q and K")
+    path = longest_path_to(probe, scores, RESHAPES | {"Add", "Sub", "Mul", "Div", "Where"})
+    require(not any(is_output(graph, t) for t in (path.start, *path.tensors) if probe.is_activation(t)), "its scores are an output")
+    q_by_k, position_terms = split_sum(path.start, probe)
     require(softmax.attrs.get("axis", -1) in (-1, len(probe.samples[0].shape(scores)) - 1), "it is not over the keys")
-    require(not any(is_output(graph, node.outputs[0]) for node in [q_by_k, *path.nodes]), "its scores are an output")
-    product = _product_with_v(graph, y)
-    parts = [
-        _projection(probe, q_by_k.inputs[0], _from_bhsd),
-        _projection(probe, q_by_k.inputs[1], _from_bhds),
-        _projection(probe, product.inputs[1], _from_bhsd),
-    ]
-    x_bsw, heads = parts[0].fc.inputs[0], len(parts[0].columns)
-    # One number can stand for all scores unless the path reshapes them, which saves memory at the longest length.
-    broadcasts = len(probe.samples[0].shape(scores)) == 4 and not any(node.op in _RESHAPES for node in path.nodes)
+    by_v = _product_with_v(graph, y)
+    q = read_projection(probe, ledger, q_by_k.node.inputs[0], from_bhsd)
+    k = read_projection(probe, ledger, q_by_k.node.inputs[1], from_bhds)
+    v = read_projection(probe, ledger, by_v.inputs[1], from_bhsd)
+    x_bsw, heads = q.fc.inputs[0], len(q.columns)
+    for sample in probe.samples:
+        leading, length = sample.shape(q_by_k.node.inputs[0])[:-2], sample.shape(x_bsw)[1]
+        shapes = {sample.shape(tensor) for tensor in (path.start, q_by_k.node.outputs[0])}
+        shares = sample.shape(by_v.inputs[0])
+        whole = shapes == {(*leading, length, length)} and shares[-2:] == (length, length)
+        require(whole and shares[:-2] == sample.shape(by_v.outputs[0])[:-2], "its scores are not one for each head, query and key")
+        for operand, other in ((q_by_k.node.inputs[1], leading), (by_v.inputs[1], shares[:-2])):
+            # A product broadcasts one key head over the last of the leading axes.
+            own = sample.shape(operand)[:-2]
+            require(own == other or (len(other) > 1 and own == (*other[:-1], 1)), _UNEVEN)
+    context_bsw = _merged_heads(probe, graph, by_v.outputs[0], x_bsw, from_bhsd)
+    to_softmax = Scores(path, x_bsw, heads, is_written_out=True, has_table=bool(q.rotation or position_terms))
+    masking = read_masking(probe, to_softmax, may_blind_padding=bool(position_terms))
+    to_softmax = replace(to_softmax, has_table=to_softmax.has_table or masking.relative_bias is not None)
+    inner_scale = q_by_k.scale * q.scale * k.scale
+    tables = position_operands(position_terms, q, k, inner_scale, probe, ledger)
+    scale = read_scale(probe, to_softmax) * inner_scale
+    return _fuse([q, k, v], to_softmax, masking, context_bsw, probe, ledger, scale=scale, **tables)
 
-    def adjusted(sample: Sample, overrides: Overrides, level: float = 0) -> np.ndarray:
-        batch, length = sample.shape(x_bsw)[:2]
-        for tensor in (path.start, scores, product.inputs[0]):
-            whole = math.prod(sample.shape(tensor)) == batch * heads * length**2 and sample.shape(tensor)[-1] == length
-            require(whole, "its scores are not one for each head, query and key")
-        shape = (1, 1, 1, 1) if broadcasts else sample.shape(path.start)
-        data = probe.once(("level", shape, level), lambda: kept(np.full_like(probe.noise(shape), level)))
-        scores_bhss = path.apply(sample, data, overrides)
-        if broadcasts:
-            return scores_bhss
-        return probe.once(
-            ("by head", id(scores_bhss)), lambda: (scores_bhss.reshape(batch, heads, length, length), scores_bhss)
-        )[0]
 
-    context_bsw = _merged_heads(probe, graph, product.outputs[0], x_bsw, _from_bhsd)
-    return _fuse(parts, read_scale(probe, path, adjusted), path, adjusted, context_bsw, probe, ledger)
+@functools.cache
+def _from_bsw(heads: int) -> AsHeads:
+    def as_heads(values: np.ndarray, batch: int, sequence: int) -> np.ndarray:
+        fits = values.shape[:2] == (batch, sequence) and heads > 0 and values.shape[-1] % heads == 0
+        require(fits, "its operands are not split into heads")
+        return values.reshape(batch, sequence, heads, -1).transpose(0, 2, 1, 3)
+
+    return as_heads
 
 
 @rule(op.Attention(var("q"), var("k"), var("v")).named("node"))
@@ -217,37 +202,25 @@ def standard_op(
     probe: Probe,
     ledger: Ledger,
 ) -> Replacement:
-    require(not node.attrs.get("is_causal"), "it is causal")
     harmless = {"is_causal", "scale", "q_num_heads", "kv_num_heads", "qk_matmul_output_mode", "softmax_precision"}
     options = [name for name, value in node.attrs.items() if name not in harmless and value not in (0, -1)]
     options += [name for name, value in node.attrs.items() if "window" in name and value == 0]
     require(not options, f"it sets {', '.join(options)}")
     require(not any(tensor.name for tensor in node.inputs[4:]), "it has a cache of past keys")
     require(not any(t.outputs or is_output(graph, t) for t in node.outputs[1:]), "its attention map is an output")
-    heads = node.attrs.get("q_num_heads", 0) if len(probe.samples[0].shape(q)) == 3 else 0
-    require(not heads or node.attrs.get("kv_num_heads") == heads, "its Q, K and V differ in heads or head size")
-
-    def from_bsw(values: np.ndarray, batch: int, sequence: int) -> np.ndarray:
-        require(values.shape[:2] == (batch, sequence), "its operands are not split into heads")
-        return values.reshape(batch, sequence, heads, -1).transpose(0, 2, 1, 3)
-
-    as_heads = from_bsw if heads else _from_bhsd
-    parts = [_projection(probe, operand, as_heads) for operand in (q, k, v)]
+    counts = [node.attrs.get(name, 0) for name in ("q_num_heads", "kv_num_heads", "kv_num_heads")]
+    views = [_from_bsw(count) if len(probe.samples[0].shape(q)) == 3 else from_bhsd for count in counts]
+    parts = [read_projection(probe, ledger, *each) for each in zip((q, k, v), views, strict=True)]
     masks = [tensor for tensor in node.inputs[3:4] if tensor.name]
     require(not any(map(probe.is_activation, masks)), "its mask depends on the model's own data")
-
-    def score_bias(sample: Sample, overrides: Overrides) -> np.ndarray:
-        if not masks:
-            return _ZERO
-        mask = sample.value(masks[0], overrides)
-        require(mask.shape[-1] == sample.shape(parts[0].fc.inputs[0])[1], "its mask does not cover the keys")
-        if mask.dtype != bool:
-            return mask
-        return probe.once(("score_bias", id(mask)), lambda: (kept(np.where(mask, _ZERO, -np.inf)), mask))[0]
-
-    scale = node.attrs.get("scale", parts[0].columns.shape[1] ** -0.5)
-    context_bsw = _merged_heads(probe, graph, y, parts[0].fc.inputs[0], as_heads)
-    return _fuse(parts, scale, Path(y, y, [], masks), score_bias, context_bsw, probe, ledger)
+    x_bsw, (heads, size) = parts[0].fc.inputs[0], parts[0].columns.shape
+    context_bsw = _merged_heads(probe, graph, y, x_bsw, views[0])
+    scores = Scores(Path(y, y, [], masks), x_bsw, heads, is_written_out=False, has_table=bool(parts[0].rotation))
+    masking = read_masking(probe, scores)
+    if node.attrs.get("is_causal"):
+        masking = replace(masking, reach_ahead=0)
+    scale = node.attrs.get("scale", size**-0.5) * (parts[0].scale * parts[1].scale)
+    return _fuse(parts, scores, masking, context_bsw, probe, ledger, scale=scale)
 
 
 RULES = [written_out, standard_op]

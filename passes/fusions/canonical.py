@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from pipeline.passes.ir.graph import is_output, readers
+from pipeline.passes.ir.graph import has_one_reader, is_output, readers
 from pipeline.passes.ir.match import Pattern, any_of, const, is_constant, number, op, scalar, var
 from pipeline.passes.ir.rewrite import feeding, require, rule
 from pipeline.passes.ir.weights import Ledger
@@ -54,36 +54,38 @@ _exponential = op.Exp(x - op.ReduceMax(x).named("largest"))
 
 @rule(_exponential / op.ReduceSum(_exponential).named("total"))
 def softmax(x: gs.Tensor, largest: gs.Node, total: gs.Node, probe: Probe) -> gs.Node:
-    _require_last_axis(x, [largest, total], probe)
+    require_last_axis(x, [largest, total], probe)
     return gs.Node("Softmax", attrs={"axis": -1}, inputs=[x])
 
 
-def _require_last_axis(x: gs.Tensor, reductions: list[gs.Node], probe: Probe) -> None:
+def require_last_axis(x: gs.Tensor, reductions: list[gs.Node], probe: Probe) -> None:
     for sample in probe.samples:
         reduced = {sample.shape(node.outputs[0]) for node in reductions}
         require(reduced == {(*sample.shape(x)[:-1], 1)}, "it does not work along just the last axis")
 
 
-def _square(of: Pattern) -> Pattern:
+def square_of(of: Pattern) -> Pattern:
     return op.Pow(of, number(2)) | of * of
 
 
-def _mean(of: Pattern) -> Pattern:
+def mean_of(of: Pattern) -> Pattern:
     return any_of(["ReduceMean", "GlobalAveragePool"], of)
 
 
-_centred = x - _mean(x).named("mean")
-_variance = _mean(_square(_centred)).named("variance")
+_centred = x - mean_of(x).named("mean")
+_variance = mean_of(square_of(_centred)).named("variance")
 # Keras takes the centred values' squared mean, which is zero, from the variance.
-_keras_variance = op.Max(_variance - _square(_mean(_centred).named("rest")), number(0))
+_keras_variance = op.Max(_variance - square_of(mean_of(_centred).named("rest")), number(0))
 _deviation = op.Sqrt((_variance | _keras_variance) + scalar("epsilon"))
 _inverse = op.Reciprocal(_deviation) | number(1) / _deviation
 _gain = _inverse * const("gamma")
+_scaled = (_centred / _deviation | _centred * _inverse) * const("gamma") | _centred * _gain
 
 
 @rule(
-    ((_centred / _deviation | _centred * _inverse) * const("gamma") | _centred * _gain) + const("beta")
-    | x * _gain + (const("beta") - _mean(x).named("mean") * _gain)  # TensorFlow's
+    _scaled + const("beta")
+    | _scaled
+    | x * _gain + (const("beta") - mean_of(x).named("mean") * _gain)  # TensorFlow's
 )
 def layer_norm(
     x: gs.Tensor,
@@ -92,13 +94,17 @@ def layer_norm(
     rest: gs.Node | None,
     epsilon: gs.Constant,
     gamma: gs.Constant,
-    beta: gs.Constant,
+    beta: gs.Constant | None,
+    y: gs.Variable,
+    graph: gs.Graph,
     probe: Probe,
     ledger: Ledger,
 ) -> gs.Node:
-    _require_last_axis(x, [mean, variance, rest or mean], probe)
+    require_last_axis(x, [mean, variance, rest or mean], probe)
     shape = probe.samples[0].shape(x)
-    inputs = [x, ledger.vector(gamma, shape, "scale"), ledger.vector(beta, shape, "shift")]
+    is_shifted = has_one_reader(graph, y) and any(n.op == "Add" and any(map(is_constant, n.inputs)) for n in y.outputs)
+    require(beta is not None or not is_shifted, "its shift is still to come")
+    inputs = [x, ledger.vector(gamma, shape, "scale"), *([] if beta is None else [ledger.vector(beta, shape, "shift")])]
     return gs.Node("LayerNormalization", attrs={"axis": -1, "epsilon": float(epsilon.values.item())}, inputs=inputs)
 
 

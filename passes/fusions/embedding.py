@@ -1,13 +1,13 @@
-"""The sum of the embeddings and its LayerNorm become EmbLayerNorm."""
+"""The sum of the embeddings and its norm become EmbLayerNorm. A sum that goes on without one becomes Embedding."""
 
 from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from pipeline.passes.fusions.skip_layer_norm import norm_arguments
-from pipeline.passes.ir.graph import producer
-from pipeline.passes.ir.match import is_constant, is_scalar, op, var
+from pipeline.passes.fusions.norms import norm_arguments, norm_of
+from pipeline.passes.ir.graph import has_one_reader, producer, readers
+from pipeline.passes.ir.match import is_constant, is_scalar, op, scalar, var
 from pipeline.passes.ir.rewrite import Declined, require, rule
 from pipeline.passes.ir.weights import Ledger
 from pipeline.passes.probing.masks import trial_masks
@@ -126,24 +126,32 @@ def _classify(terms: list[gs.Tensor], probe: Probe, ledger: Ledger) -> list[Argu
             parts.append(_counted_ids(table, index, ids, probe))
         except Declined:  # the positions are an input, or the nodes that work them out stay
             # Token types taken for positions would end the model at two tokens.
-            require(table.shape[0] > _MOST_TOKEN_TYPES, "it has no table of positions")
-            parts.append({"position_embeddings": table, "position_ids": index})
+            kind = "position" if table.shape[0] > _MOST_TOKEN_TYPES else "token_type"
+            parts.append({f"{kind}_embeddings": table, f"{kind}_ids": index})
     return parts
 
 
-@rule(op.LayerNormalization(var("a") + var("b") + var("c") | var("a") + var("b")).named("norm"))
-def embedding(
-    a: gs.Tensor, b: gs.Tensor, c: gs.Tensor | None, norm: gs.Node, graph: gs.Graph, probe: Probe, ledger: Ledger
-) -> gs.Node | None:
-    terms = [term for term in (a, b, c) if term is not None]
-    if not any(map(_lookup, terms)):
+def _unscaled(term: gs.Tensor) -> tuple[gs.Tensor, float]:
+    scaled = (var("rows", lambda tensor: _lookup(tensor) is not None) * scalar("scale")).fits(term, {})
+    return next(((bound["rows"], float(bound["scale"].values.item())) for bound in scaled), (term, 1.0))
+
+
+def _lookups(total: gs.Tensor, summands: list[gs.Tensor | None], probe: Probe, ledger: Ledger) -> Arguments | None:
+    """The operands and attributes of the sum, or None if it has no lookup."""
+    terms = [_unscaled(term) for term in summands if term is not None]
+    if not any(_lookup(term) for term, _ in terms):
         return None
-    parts = _classify(terms, probe, ledger)
+    parts = _classify([term for term, _ in terms], probe, ledger)
+    for term, scale in terms:
+        if scale != 1:
+            table, index = term.inputs[0].inputs
+            is_words = table is parts[0]["word_embeddings"] and _uncast(index, probe) is parts[0]["input_ids"]
+            require(is_words, "it scales other embeddings than the words")
+            parts.append({"word_scale": scale})
     arguments = {name: value for part in parts for name, value in part.items()}
-    distinct = len(arguments) == sum(map(len, parts))
-    require(distinct and "position_embeddings" in arguments, "its embeddings are not words, positions and token types")
+    require(len(arguments) == sum(map(len, parts)), "its embeddings are not words, positions and token types")
     for sample in probe.samples:
-        *tokens, width = sample.shape(norm.inputs[0])
+        *tokens, width = sample.shape(total)
         require(len(tokens) == 2 and list(sample.shape(arguments["input_ids"])) == tokens, "its ids are not 2-D")
         for role, tensor in arguments.items():
             if role.endswith("_ids"):
@@ -152,7 +160,36 @@ def embedding(
                 )
             if role.endswith("_embeddings"):
                 require(tensor.shape[1] == width, f"its {role} are broadcast")
+    return arguments
+
+
+_SUM = var("a") + var("b") + var("c") | var("a") + var("b")
+
+
+@rule(norm_of(_SUM | var("a")))
+def with_norm(
+    a: gs.Tensor,
+    b: gs.Tensor | None,
+    c: gs.Tensor | None,
+    norm: gs.Node,
+    graph: gs.Graph,
+    probe: Probe,
+    ledger: Ledger,
+) -> gs.Node | None:
+    total = norm.inputs[0]
+    if not has_one_reader(graph, total) or (arguments := _lookups(total, [a, b, c], probe, ledger)) is None:
+        return None
     return ops.EmbLayerNorm(**arguments, **norm_arguments(norm, graph, probe, ledger))
 
 
-RULES = [embedding]
+@rule(_SUM | op.Gather() | op.Gather() * scalar("scale"))
+def without_norm(
+    a: gs.Tensor | None, b: gs.Tensor | None, c: gs.Tensor | None, y: gs.Variable, probe: Probe, ledger: Ledger
+) -> gs.Node | None:
+    if not any(ops.is_plugin(node) or node.op == "LayerNormalization" for node in readers(y)):
+        return None  # the sum may go on
+    arguments = _lookups(y, [y] if a is None else [a, b, c], probe, ledger)
+    return None if arguments is None else ops.Embedding(**arguments)
+
+
+RULES, LATER_RULES = [with_norm], [without_norm]

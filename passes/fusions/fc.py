@@ -6,10 +6,10 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from pipeline.passes.ir.graph import has_one_reader, is_read_only_by, made_by
-from pipeline.passes.ir.match import any_of, const, is_constant, is_scalar, op, var
+from pipeline.passes.ir.match import any_of, const, is_constant, is_scalar, number, op, var
 from pipeline.passes.ir.rewrite import Declined, require, rule
 from pipeline.passes.ir.weights import Ledger
-from pipeline.passes.probing.paths import longest_path_to
+from pipeline.passes.probing.paths import Path, longest_path_to
 from pipeline.passes.probing.probe import Probe
 from pipeline.plugins import ops
 
@@ -23,11 +23,12 @@ _CURVES = {
     "tanh": np.tanh(_WIDE),
     "gelu": _WIDE / 2 * (1 + np.vectorize(math.erf)(_WIDE / math.sqrt(2))),
     "gelu_tanh": _WIDE / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (_WIDE + 0.044715 * _WIDE**3))),
+    "silu": _WIDE / 2 * (1 + np.tanh(_WIDE / 2)),
 }
 # The two GELUs differ by 4.7e-4. Constants that were rounded to FP16 move a curve by up to 6e-5.
 _CURVE_TOLERANCE = 1e-4
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "Neg")
-_BENDS = ("Erf", "Tanh", "Sigmoid", "Gelu", "Relu", "Max")
+_BENDS = ("Erf", "Tanh", "Sigmoid", "Swish", "Gelu", "Relu", "Max")
 
 
 def is_scaled_gemm(node: gs.Node) -> bool:
@@ -65,27 +66,42 @@ def add_bias(fc: gs.Node, bias: gs.Constant, graph: gs.Graph, probe: Probe, ledg
     return ops.FC(**{**arguments, "bias": ledger.vector(bias, probe.samples[0].shape(fc.outputs[0]), "bias")})
 
 
-@rule(any_of(["Mul", "Div", "Add", "Relu", "Gelu", "Tanh", "Max"]))
-def activation(y: gs.Variable, graph: gs.Graph, probe: Probe) -> gs.Node:
-    """Any spelling of one of FC's curves, told by its values.
+def path_of_curve(y: gs.Tensor, probe: Probe) -> Path:
+    return longest_path_to(probe, y, (*_ARITHMETIC, *_BENDS), branching=True)
+
+
+def curve_of(path: Path, probe: Probe) -> str:
+    """Which of FC's activations the path is, in any spelling, told by its values.
 
     Polynomials around a single bend cannot hide a clip or a spike between the points that are tried.
     """
-    path = longest_path_to(probe, y, (*_ARITHMETIC, *_BENDS), branching=True)
-    fc = made_by(path.start, ops.FC)
-    if fc is None or fc.attrs["activation"] != "none" or not path.nodes or not all(map(is_scalar, path.side_inputs)):
-        raise Declined("it is not a function of one FC's output")
     divisors = [node.inputs[1] for node in path.nodes if node.op in ("Div", "Pow")]
     bends = sum(node.op in _BENDS for node in path.nodes)
-    require(bends == 1 and all(map(is_scalar, divisors)), "it is not an activation that FC has")
+    require(bends == 1 and all(map(is_scalar, [*divisors, *path.side_inputs])), "it is not an activation that FC has")
     sample = probe.samples[0]
-    require(sample.shape(y) == sample.shape(path.start), "it changes the shape")
-    require(is_read_only_by(graph, path.start, path.nodes), "the FC's output has another reader")
+    require(sample.shape(path.end) == sample.shape(path.start), "it changes the shape")
     values = path.apply(sample, _POINTS).ravel()
     for name, curve in _CURVES.items():
         if (np.abs(values - curve) <= _CURVE_TOLERANCE + 1e-6 * np.abs(curve)).all():
-            return ops.FC(**{**ops.arguments(fc), "activation": name})
+            return name
     raise Declined("it is not an activation that FC has")
 
 
-RULES = [matmul, gemm, add_bias, activation]
+@rule(any_of(["Mul", "Div", "Add", "Relu", "Gelu", "Swish", "Tanh", "Max"]))
+def activation(y: gs.Variable, graph: gs.Graph, probe: Probe) -> gs.Node:
+    path = path_of_curve(y, probe)
+    fc = made_by(path.start, ops.FC)
+    if fc is None or fc.attrs["activation"] != "none":
+        raise Declined("it is not a function of one FC's output")
+    require(is_read_only_by(graph, path.start, path.nodes), "the FC's output has another reader")
+    return ops.FC(**{**ops.arguments(fc), "activation": curve_of(path, probe)})
+
+
+@rule(op.Log(op.FC().named("fc") + number(1)))
+def log1p_relu(fc: gs.Node, y: gs.Variable, graph: gs.Graph, probe: Probe) -> gs.Node:
+    require(fc.attrs["activation"] == "relu" and has_one_reader(graph, fc.outputs[0]), "it does not follow a ReLU")
+    require(probe.samples[0].shape(y) == probe.samples[0].shape(fc.outputs[0]), "it changes the shape")
+    return ops.FC(**{**ops.arguments(fc), "activation": "log1p_relu"})
+
+
+RULES = [matmul, gemm, add_bias, activation, log1p_relu]

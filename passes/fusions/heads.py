@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -18,7 +19,7 @@ from pipeline.passes.probing.paths import Path, close, longest_path_to, paths_to
 from pipeline.passes.probing.probe import Probe, Sample
 from pipeline.passes.probing.thresholds import covering_samples
 from pipeline.plugins import ops
-from pipeline.plugins.ops.bodies import POOLINGS
+from pipeline.plugins.ops.bodies import CHOICES, POOLINGS
 
 _REDUCTIONS = ("ReduceSum", "ReduceMean", "ReduceMax", "GatherElements", "GatherND", "MatMul")
 _POOLING = MOVES | {*_REDUCTIONS, "Mul", "Div", "Where", "Add"}
@@ -28,7 +29,8 @@ _LARGEST_ACTIVATION = 4096.0  # max pooling must fill padding with less than thi
 @functools.cache
 def _pooler(mode: str) -> cpu.InferenceSession:
     x, mask = gs.Variable("x", np.float32), gs.Variable("mask", np.bool_)
-    node = ops.Pool(x=x, mask=mask, mode=mode)
+    ids = {"input_ids": mask} if mode == "last_word" else {}  # with 0 for padding
+    node = ops.Pool(x=x, mask=None if mode in CHOICES else mask, mode=mode, **ids)
     node.outputs = [gs.Variable("y", np.float32)]
     graph = gs.Graph([node], [x, mask], node.outputs, opset=ops.OLDEST_OPSET)
     return cpu.open_session(model_bytes(Model(graph)), threads=1)
@@ -56,6 +58,19 @@ def _pools_as(probe: Probe, path: Path, mask: gs.Tensor | None, mode: str) -> bo
     return all(agrees(*check) for check in checks)
 
 
+_is_word = op.Not(op.Equal(var("ids", lambda tensor: not tensor.inputs), scalar("padding")))
+
+
+def _candidates(mask: gs.Tensor | None, probe: Probe) -> dict[str, dict[str, Any]]:
+    """The modes to try, in order, each with its operands and attributes."""
+    modes: dict[str, dict[str, Any]] = {"first": {}, "last": {}}
+    modes |= {mode: {"mask": mask} for mode in POOLINGS if mode not in ("first", *CHOICES)}
+    for bound in (_is_word | op.Cast(_is_word)).fits(mask, {}) if mask is not None else ():
+        if probe.is_looked_up(bound["ids"]):
+            modes["last_word"] = {"input_ids": bound["ids"], "padding_id": int(bound["padding"].values.item())}
+    return modes
+
+
 @rule(any_of(sorted(_POOLING - {"Add", "Where", "Split"})))
 def pooling(y: gs.Variable, probe: Probe) -> gs.Node:
     """Any spelling of one of Pool's modes, told by its values."""
@@ -66,9 +81,9 @@ def pooling(y: gs.Variable, probe: Probe) -> gs.Node:
         if dtype == np.float32 and len(shape) == 3 and (shape[0], shape[2]) == sample.shape(y):
             with contextlib.suppress(Declined):  # a shorter path may still be a pooling
                 mask = mask_of(probe, path)
-                for mode in POOLINGS:
+                for mode, arguments in _candidates(mask, probe).items():
                     if _pools_as(probe, path, mask, mode):
-                        return ops.Pool(x=path.start, mask=None if mode == "first" else mask, mode=mode)
+                        return ops.Pool(x=path.start, mode=mode, **arguments)
     raise Declined("it is not a pooling that Pool has")
 
 

@@ -1,9 +1,10 @@
-"""What happens to attention's scores before the softmax: a scale, a padding mask, a bias by distance.
+"""What happens to attention's scores before the softmax: a scale, a padding mask, a window, a bias by distance.
 
-B is the batch size, H the number of heads, and S the length. Scores are [B, H, S queries, S keys].
+B is the batch size, H the number of heads, and S the length. Scores are [B, H, S queries, S keys]. A distance is the
+key's position minus the query's.
 """
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,77 +13,140 @@ import onnx_graphsurgeon as gs
 from pipeline.passes.ir.rewrite import require
 from pipeline.passes.probing.masks import mask_of, trials
 from pipeline.passes.probing.paths import Path
-from pipeline.passes.probing.probe import Overrides, Probe, Sample, require_modest
+from pipeline.passes.probing.probe import Overrides, Probe, Sample, kept, require_modest
+from pipeline.passes.probing.rows import SHORT, Rows, by_distance, distances_in, rows_of
 from pipeline.passes.probing.thresholds import Trait, covering_samples, samples_to_longest, traits_of
+from pipeline.plugins.ops.attention import UNLIMITED
 
 _HIDDEN = -9000.0  # exporters fill with -1e4, the lowest float or -inf; a bias may lift the first a little
 _VISIBLE = -8500.0  # a real key stays so far above a hidden one that the softmax gives that one nothing
 _LEVEL = 2.0**20  # scores this large leave a bias no say in the measured scale
-_LONG, _LONG_TRIALS = 64, 4  # past this length, so many masks are tried: each may take S * S values
+_LONG_TRIALS = 4  # so many masks are tried at a length that is not short
+_ZERO = np.zeros((1, 1, 1, 1), np.float32)
 
-# What is added to scores of zero, given the mask's values. It broadcasts to [B, H, S, S].
-type ScoreBias = Callable[[Sample, Overrides], np.ndarray]
+
+@dataclass(frozen=True)
+class Scores:
+    """The way from the products to the softmax. For the Attention op, its mask if any is the path's one side input."""
+
+    path: Path
+    x: gs.Tensor  # the layer's input, [B, S, width]
+    heads: int
+    is_written_out: bool
+    has_table: bool  # whether the fused node gets a table by position, which limits the model's length
+
+    def rows(self, sample: Sample, overrides: Overrides, level: float = 0, covering: bool = False) -> Rows:
+        """What becomes of products that are all at one level. It broadcasts to [B, H, queries, S]."""
+        probe, (batch, length) = sample.probe, sample.shape(self.x)[:2]
+        if not self.is_written_out:
+            return self._mask_rows(sample, overrides, covering)
+        for shape in map(sample.shape, (self.path.start, self.path.end)):
+            whole = math.prod(shape) == batch * self.heads * length**2 and shape[-2:] == (length, length)
+            require(whole, "its scores are not one for each head, query and key")
+        shape = sample.shape(self.path.start)
+        products = probe.once(("level", shape, level), lambda: np.broadcast_to(np.float32(level), shape))
+        rows = rows_of(sample, self.path.end, length, {**overrides, self.path.start.name: products}, covering)
+        leading = sample.shape(self.path.end)[:-2]
+        if leading == (batch, self.heads):
+            return rows
+
+        def by_head() -> tuple[np.ndarray, Rows]:
+            last = rows.values.shape[-2:]
+            return kept(np.broadcast_to(rows.values, (*leading, *last)).reshape(batch, self.heads, *last)), rows
+
+        return Rows(rows.queries, probe.once(("by head", id(rows.values), leading, batch), by_head)[0])
+
+    def _mask_rows(self, sample: Sample, overrides: Overrides, covering: bool) -> Rows:
+        length = sample.shape(self.x)[1]
+        if not self.path.side_inputs:
+            return Rows(np.array([0, length - 1]), _ZERO)
+        (mask,) = self.path.side_inputs
+        require(sample.shape(mask)[-1:] == (length,), "its mask does not cover the keys")
+        rows = rows_of(sample, mask, length, overrides, covering)
+
+        def as_bias() -> tuple[np.ndarray, Rows]:
+            return kept(np.where(rows.values, _ZERO, -np.inf) if rows.values.dtype == bool else rows.values + _ZERO), rows
+
+        return Rows(rows.queries, sample.probe.once(("as bias", id(rows.values)), as_bias)[0])
 
 
 @dataclass(frozen=True)
 class Masking:
     mask: gs.Tensor | None  # [B, S]
-    relative_bias: np.ndarray | None  # [H, 2 * longest - 1], by key position minus query position
+    relative_bias: np.ndarray | None  # [H, 2 * longest - 1], by distance
+    reach_back: int
+    reach_ahead: int
 
 
-def _by_distance(table: np.ndarray, length: int) -> np.ndarray:
-    positions = np.arange(length)
-    return table[:, positions - positions[:, None] + table.shape[1] // 2]
+def _reach(visible: np.ndarray) -> int:
+    """From whether a key is seen at distances of 0, 1, 2 and so on."""
+    require(visible[0], "its mask hides real tokens from themselves: it may be reversed")
+    return UNLIMITED if visible.all() else int(visible.argmin()) - 1
 
 
-def _unpadded_bias(sample: Sample, mask: gs.Tensor | None, score_bias: ScoreBias) -> np.ndarray:
-    bias = score_bias(sample, trials(sample, mask)[0].overrides)
-    require(bias.min() > _VISIBLE, "its mask hides real tokens from some queries: it is causal, windowed or reversed")
-    return bias
+def _guess(mask: gs.Tensor | None, unpadded: Rows, heads: int) -> Masking:
+    """From what is added to the first and the last query's scores, without padding."""
+    table = by_distance(unpadded)[0]
+    visible, centre = table > _VISIBLE, table.shape[1] // 2
+    bias = np.broadcast_to(np.where(visible, table, 0), (heads, table.shape[1]))
+    back, ahead = _reach(visible[0, centre::-1]), _reach(visible[0, centre:])
+    return Masking(mask, kept(bias.copy()) if bias.any() else None, back, ahead)
 
 
-def read_masking(probe: Probe, path: Path, x: gs.Tensor, heads: int, score_bias: ScoreBias) -> Masking:
-    """Checks that a key's fate depends on its own mask value alone. `x` is the layer's input, [B, S, width]."""
+def _explains(masking: Masking, rows: Rows, real: np.ndarray | None, may_blind_padding: bool) -> bool:
+    distances, bias = distances_in(rows), rows.values
+    seen = np.ones((1, 1, 1, 1), bool) if real is None else real[:, None, None, :]
+    require_modest(np.broadcast_shapes(seen.shape, bias.shape, distances.shape))
+    if masking.reach_back != UNLIMITED:
+        seen = seen & (distances >= -masking.reach_back)
+    if masking.reach_ahead != UNLIMITED:
+        seen = seen & (distances <= masking.reach_ahead)
+    table = masking.relative_bias
+    expected = 0 if table is None else table[:, distances + table.shape[1] // 2]
+    is_right = np.where(seen, bias == expected, bias <= _HIDDEN)
+    if may_blind_padding and real is not None:
+        is_right = is_right | (~real[:, None, rows.queries, None] & (bias <= _HIDDEN).all(-1, keepdims=True))
+    return bool(is_right.all())
+
+
+def read_masking(probe: Probe, scores: Scores, may_blind_padding: bool = False) -> Masking:
+    """Checks that a key's fate depends on its own mask value and its distance alone.
+
+    With `may_blind_padding`, the mask may also hide every key from a padded query.
+    """
+    path, x = scores.path, scores.x
     mask = mask_of(probe, path, hides_keys=True)
 
-    is_biased = _unpadded_bias(probe.samples[0], mask, score_bias).any()
-    require(Trait.SUMMED not in traits_of(probe, path.tensors), "its mask for one token depends on other tokens")
-    samples = covering_samples(probe, path.tensors)
-    if is_biased:  # the table must reach the longest distance
-        samples = samples_to_longest(probe)
-    longest = max(samples, key=lambda sample: sample.shape(x)[1])
-    unpadded, (batch, length) = _unpadded_bias(longest, mask, score_bias), longest.shape(x)[:2]
-    table = None
-    if unpadded.any():
-        require(longest in samples_to_longest(probe), "it adds a bias to the scores only at some lengths")
-        require_modest((heads, length, length))
-        bias_hss = np.broadcast_to(unpadded, (batch, heads, length, length))[0]
-        table = np.concatenate([bias_hss[:, :0:-1, 0], bias_hss[:, 0]], axis=1)
+    def guess_at(sample: Sample) -> Masking:
+        rows = scores.rows(sample, trials(sample, mask)[0].overrides, covering=True)
+        key = ("guess", id(rows.values), sample.shape(x)[1], scores.heads, mask is not None and mask.name)
+        return probe.once(key, lambda: (_guess(mask, rows, scores.heads), rows))[0]
 
-    def is_plain(bias: np.ndarray, real: np.ndarray | None, length: int) -> bool:
-        real_keys = np.True_ if real is None else real[:, None, None, :]
-        require_modest(np.broadcast_shapes(real_keys.shape, bias.shape))
-        expected = 0 if table is None else _by_distance(table, length)
-        return bool(np.where(real_keys, bias == expected, bias <= _HIDDEN).all())
+    is_biased = guess_at(probe.samples[0]).relative_bias is not None
+    require(Trait.SUMMED not in traits_of(probe, path.tensors), "its mask for one token depends on other tokens")
+    samples = covering_samples(probe, path.tensors, has_table=scores.has_table or is_biased)
+    if is_biased:  # the table must reach the longest distance
+        samples = samples_to_longest(probe, has_table=True)
+    longest = max(samples, key=lambda sample: sample.shape(x)[1])
+    masking = guess_at(longest)
+    if masking.relative_bias is not None:
+        reaches = longest in samples_to_longest(probe, has_table=True)
+        require(reaches, "it adds a bias to the scores only at some lengths")
 
     for sample in samples:
         tokens = sample.shape(x)[:2]
         require(mask is None or sample.shape(mask) == tokens, "its mask is not one value for each token")
-        for trial in trials(sample, mask)[: _LONG_TRIALS if tokens[1] > _LONG else None]:
-            bias = score_bias(sample, trial.overrides)
-            key = ("masking", id(bias), id(unpadded), *map(id, trial.overrides.values()))
-            plain, *_ = probe.once(key, lambda: (is_plain(bias, trial.real, tokens[1]), bias, unpadded))  # noqa: B023
-            require(plain, "what it adds to the scores is neither a padding mask nor a bias by distance")
-    return Masking(mask, table)
+        for index, trial in enumerate(trials(sample, mask)[: _LONG_TRIALS if tokens[1] > SHORT else None]):
+            rows = scores.rows(sample, trial.overrides, covering=index == 0)
+            key = ("masking", id(rows.values), id(masking), tokens, index, may_blind_padding)
+            plain, _ = probe.once(key, lambda: (_explains(masking, rows, trial.real, may_blind_padding), rows))  # noqa: B023
+            require(plain, "what it adds to the scores is neither a padding mask, a window nor a bias by distance")
+    return masking
 
 
-def read_scale(probe: Probe, path: Path, adjusted: Callable[[Sample, Overrides, float], np.ndarray]) -> float:
-    """The one number by which the path multiplies the scores of real keys.
-
-    `adjusted` gives what the path makes of scores that are all at one level.
-    """
-    mask, slopes = mask_of(probe, path, hides_keys=True), []
-    _unpadded_bias(probe.samples[0], mask, lambda at, values: adjusted(at, values, 0))  # the likeliest reason first
+def read_scale(probe: Probe, scores: Scores) -> float:
+    """The one number by which the path multiplies the scores of visible keys. Call it after `read_masking`."""
+    mask, slopes = mask_of(probe, scores.path, hides_keys=True), []
 
     def slope(zero: np.ndarray, up: np.ndarray, down: np.ndarray) -> tuple[float, float]:
         with np.errstate(invalid="ignore"):
@@ -90,11 +154,12 @@ def read_scale(probe: Probe, path: Path, adjusted: Callable[[Sample, Overrides, 
         visible = both[np.tile(np.broadcast_to(zero, up.shape).ravel() > _HIDDEN, 2)]
         return (float(visible.min()), float(visible.max())) if visible.size else (np.inf, -np.inf)
 
-    for sample in covering_samples(probe, path.tensors):
+    for sample in covering_samples(probe, scores.path.tensors, has_table=scores.has_table):
         for trial in trials(sample, mask)[: _LONG_TRIALS if sample in probe.samples else 1]:
-            levels = [adjusted(sample, trial.overrides, level) for level in (0, _LEVEL, -_LEVEL)]
+            covering = trial.real is None or bool(trial.real.all())
+            levels = [scores.rows(sample, trial.overrides, level, covering).values for level in (0, _LEVEL, -_LEVEL)]
+            require(len({each.shape for each in levels}) == 1, "its scores are not all scaled alike")
             lowest, highest = probe.once(("slope", *map(id, levels)), lambda: (slope(*levels), levels))[0]  # noqa: B023
             slopes += [] if lowest > highest else [lowest, highest]
-    slopes = slopes or [1.0]  # read_masking refuses what hides every key
     require(np.ptp(slopes) <= 1e-5 * abs(slopes[0]), "its scores are not all scaled alike")
     return float(np.median(slopes))

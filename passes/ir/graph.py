@@ -44,6 +44,17 @@ def is_used_once(graph: gs.Graph, tensor: gs.Tensor) -> bool:
     return has_one_reader(graph, tensor) and len(tensor.outputs) == 1
 
 
+def constants_behind(tensors: Iterable[gs.Tensor]) -> list[gs.Constant]:
+    """The tables of floats that these tensors' values come from."""
+    seen, waiting = {}, list(tensors)
+    while waiting:
+        tensor = waiting.pop()
+        if tensor.name not in seen and (node := producer(tensor)) is not None and node.op != "Shape":
+            waiting += node.inputs
+        seen[tensor.name] = tensor
+    return [t for t in seen.values() if isinstance(t, gs.Constant) and t.values.dtype.kind == "f" and t.values.size > 1]
+
+
 def redirect(old: gs.Tensor, new: gs.Tensor, nodes: Iterable[gs.Node] | None = None) -> None:
     """Makes these nodes, or all, read `new` in place of `old`."""
     for node in list(old.outputs if nodes is None else nodes):

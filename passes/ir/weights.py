@@ -1,5 +1,6 @@
 """The weights that fusion makes, each with the record of where it came from."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -40,6 +41,11 @@ class Ledger:
             self._origins[tensor.name] = Origin(names, ", ".join(step for step in steps if step != COPY) or COPY)
             self._derived[key] = tensor
         return self._derived[key]
+
+    def computed(self, sources: Sequence[gs.Constant], transform: str, values: np.ndarray) -> gs.Constant:
+        """Values that a probe worked out from these sources."""
+        digest = hashlib.sha256(np.ascontiguousarray(values).data).digest()
+        return self.derive(sources, transform, lambda *_: values, (values.shape, digest))
 
     def zeros(self, width: int) -> gs.Constant:
         return self.derive([], "zeros", lambda: np.zeros(width, np.float32), width)

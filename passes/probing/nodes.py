@@ -18,6 +18,16 @@ from pipeline.plugins.dtypes import type_code
 MOVES = frozenset({"Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split", "Gather", "Identity"})
 # Ops whose every output value is a value of their first input.
 COPIES = MOVES | {"Expand", "Tile", "GatherElements", "GatherND"}
+RESHAPES = frozenset({"Reshape", "Flatten", "Unsqueeze", "Squeeze"})
+
+# Ops that work on each element alone, with broadcasting.
+ARITHMETIC = frozenset({"Add", "Sub", "Mul", "Div", "Neg", "Sqrt", "Pow", "Reciprocal", "Sum", "Where"})
+CASTS = frozenset({"Cast", "CastLike"})
+LOGIC = frozenset({"And", "Or", "Xor", "Not"})
+COMPARISONS = frozenset({"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
+CLAMPS = frozenset({"Min", "Max", "Clip"})
+CURVES = frozenset({"Abs", "Sign", "Relu", "Floor", "Ceil", "Round", "Mod", "Log", "Exp", "Sin", "Cos", "Tanh"})
+ELEMENTWISE = ARITHMETIC | CASTS | LOGIC | COMPARISONS | CLAMPS | CURVES
 
 
 class TensorType(NamedTuple):

@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 from pipeline.passes.ir.graph import producer
 from pipeline.passes.probing.probe import Overrides, Probe, Sample
 
-_MAX_NODES = 32
+_MAX_NODES = 48
 
 
 @dataclass(frozen=True)

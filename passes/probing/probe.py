@@ -21,6 +21,7 @@ from pipeline.plugins.dtypes import dtype_of
 
 MAX_BYTES = 2**29  # in a tensor that a probe evaluates
 BATCHES, LENGTHS = (3, 2), (7, 11)  # of the two samples: primes, so that a size shows what it is a multiple of
+WORTH_CHECKING = 8192  # the length up to which positions are checked, if the model names none
 _LARGE_BYTES = 2**24
 _SMALL_ELEMENTS = 16  # such values may be shapes, so they are always worked out
 _MIXES_VALUES = {"MatMul", "Gemm", "Einsum", "Conv", "LayerNormalization", "Softmax", "Attention"}
@@ -49,8 +50,9 @@ def kept(values: np.ndarray) -> np.ndarray:
 
 
 class Probe:
-    def __init__(self, graph: gs.Graph) -> None:
-        self.graph = graph
+    def __init__(self, graph: gs.Graph, worth_checking: int = WORTH_CHECKING) -> None:
+        self.graph, self.worth_checking = graph, worth_checking
+        self.longest: int | None = None  # that the fused nodes allow, once one of them sets a limit
         self.nodes = [FrozenNode.of(node, graph.opset) for node in graph.nodes]
         self.producers = {name: node for node in self.nodes for name in node.outputs}
         self.constants = {tensor.name: tensor.values for tensor in constants(graph)}
@@ -69,8 +71,9 @@ class Probe:
             looks_up = bool(sources) and table is not None and table.dtype.kind == "f"
             self._looked_up.update(sources if looks_up else ())
             opaque = node.op.startswith(_RANDOM) or node.has_subgraphs
+            mixes = bool(sources) and node.op in _MIXES_VALUES
             self.source_names.update(dict.fromkeys(node.outputs, sources))
-            if looks_up or opaque or node.op in _MIXES_VALUES or not self.activations.isdisjoint(read):
+            if looks_up or opaque or mixes or not self.activations.isdisjoint(read):
                 self.activations.update(filter(None, node.outputs))
         self.samples = list(dict.fromkeys(map(self.at, BATCHES, LENGTHS)))
 

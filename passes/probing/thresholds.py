@@ -6,6 +6,7 @@ listed here is taken to hide a threshold.
 """
 
 import functools
+import math
 import operator
 from collections.abc import Iterable
 from enum import Flag, auto
@@ -16,7 +17,7 @@ import onnx_graphsurgeon as gs
 
 from pipeline.passes.ir.graph import READS_ONLY_SHAPE, longest_sequence
 from pipeline.passes.ir.rewrite import Declined, require
-from pipeline.passes.probing.nodes import COPIES, FrozenNode
+from pipeline.passes.probing.nodes import ARITHMETIC, CASTS, CLAMPS, COMPARISONS, COPIES, CURVES, LOGIC, FrozenNode
 from pipeline.passes.probing.probe import BATCHES, LENGTHS, Probe, Sample
 
 
@@ -36,15 +37,11 @@ class Trait(Flag):
 _THRESHOLDS = Trait.BY_POSITION | Trait.SWITCHED
 _HISTORY = Trait.SUMMED | _THRESHOLDS
 
-_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Neg", "Sqrt", "Pow", "Reciprocal", "Sum", "Concat", "Where"}
-_CASTS = {"Cast", "CastLike"}
-_LOGIC = {"And", "Or", "Xor", "Not"}
-_COMPARISONS = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
-_CLAMPS = {"Min", "Max", "Clip"}
-_OTHER_ELEMENTWISE = {"Abs", "Sign", "Relu", "Floor", "Ceil", "Round", "Mod", "Log", "Exp", "Sin", "Cos", "Tanh"}
 _REDUCTIONS = {"ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceProd", "ArgMax", "ArgMin", "CumSum"}
 _ENDLESS = 2**31 - 1  # exporters write this, or more, for "no bound"
 _USUAL_LENGTH = 37
+_MOST_TABLE_ELEMENTS = 2**23
+_MOST_LENGTHS_TRIED = 6
 
 type Pair = tuple[int, int]  # a number in the two samples
 
@@ -172,23 +169,25 @@ class _Tracer:
 
     def _computed(self, node: FrozenNode, inputs: list[str]) -> Trait:
         op = node.op
-        if op in _CLAMPS or op in ("Add", "Sub"):
-            inputs = [name for name in inputs if not self._is_slight(name, op in _CLAMPS)]
-        elif op in _CASTS or op in _REDUCTIONS or (op == "Pow" and self._is_slight(inputs[-1], False)):
+        if op in CLAMPS or op in ("Add", "Sub"):
+            inputs = [name for name in inputs if not self._is_slight(name, op in CLAMPS)]
+        elif op in CASTS or op in _REDUCTIONS or (op == "Pow" and self._is_slight(inputs[-1], False)):
             inputs = inputs[:1]
         traits = self._traits(inputs)
         if op in _REDUCTIONS and not (op in ("ReduceProd", "ReduceSum") and self._pairs(inputs[0])):
             scaled = Trait.BY_POSITION if Trait.CONSTANT in traits else Trait.NONE
             return Trait.COUNT | Trait.SUMMED | self._tested(traits) | scaled
-        if op in _COMPARISONS or op in _CLAMPS:
+        if op in COMPARISONS or op in CLAMPS:
             threshold = self._size_test(node) if Trait.SIZE in traits else self._tested(traits)
-            return threshold | (traits if op in _CLAMPS else Trait.NONE)
-        if op in _OTHER_ELEMENTWISE or self._rounds(node):
+            return threshold | (traits if op in CLAMPS else Trait.NONE)
+        if op in CURVES or self._rounds(node):
             return traits | self._tested(traits | Trait.CONSTANT)
-        if op in _CASTS and self._dtype_kind(node.outputs[0]) == "b":
+        if op in CASTS and self._dtype_kind(node.outputs[0]) == "b":
             return self._tested(traits)
-        if op in _ARITHMETIC or op in _CASTS or op in _LOGIC or op in _REDUCTIONS:
+        if op in ARITHMETIC or op in CASTS or op in LOGIC or op in _REDUCTIONS or op == "Concat":
             return traits
+        if op == "MatMul" and all(first == second for first, second in self._axes(inputs[0])[-1:]):
+            return traits  # each sum has a fixed number of terms, as in positions times frequencies
         axes = [pair for name in (*inputs, *node.outputs) for pair in self._axes(name) if pair[0] != pair[1]]
         unknown = _union(map(_threshold_on, axes)) | self._tested(traits | Trait.CONSTANT)
         return unknown | Trait.CONSTANT | (Trait.SUMMED if self._probe.source_names[node.outputs[0]] else Trait.NONE)
@@ -202,7 +201,7 @@ class _Tracer:
         result = self._samples[0].types.get(node.outputs[0])
         if result is None or result.dtype.kind not in "iu":
             return False
-        if node.op in _CASTS:
+        if node.op in CASTS:
             return result.dtype.itemsize < 4 or self._dtype_kind(node.inputs[0]) not in "biu"
         if node.op != "Div":
             return False
@@ -235,34 +234,70 @@ def traits_of(probe: Probe, tensors: Iterable[gs.Tensor]) -> Trait:
     return _union(traits.get(tensor.name, Trait.NONE) for tensor in tensors)
 
 
-def _length_limit(probe: Probe) -> int:
+def _runs_at(probe: Probe, length: int, lookups: list[FrozenNode]) -> bool:
+    sample = probe.at(1, length)
+    try:
+        for node in lookups:
+            if math.prod(sample.shape(rows := gs.Variable(node.outputs[0]))) <= _MOST_TABLE_ELEMENTS:
+                sample.value(rows)
+    except Declined:
+        return False
+    return all(sample.types.get(name) for name, inferred in probe.samples[0].types.items() if inferred)
+
+
+def _longest_to_check(probe: Probe) -> int | None:
+    """The length worth checking or, if the graph reads its positions from a shorter table, that table's."""
+    first, second = probe.samples[0].types, probe.samples[-1].types
+    lookups = [
+        node
+        for node in probe.nodes
+        if node.op in ("Gather", "Slice")
+        and first.get(node.inputs[0])
+        and first.get(node.inputs[0]) == second.get(node.inputs[0])
+        and first.get(node.outputs[0]) != second.get(node.outputs[0])
+        and not probe.source_names[node.outputs[0]]
+    ]
+    sizes = {size for node in lookups for size in probe.samples[0].shape(gs.Variable(node.inputs[0]))}
+    shorter = sorted((size for size in sizes if max(LENGTHS) <= size < probe.worth_checking), reverse=True)
+    lengths = [probe.worth_checking, *shorter][:_MOST_LENGTHS_TRIED]
+    return next((length for length in lengths if _runs_at(probe, length, lookups)), None)
+
+
+def _length_limit(probe: Probe, has_table: bool) -> int:
     shapes = [[sample.shape(tensor)[1:] for tensor in probe.graph.inputs] for sample in probe.samples]
     if shapes[0] == shapes[-1]:
         return LENGTHS[0]  # the export fixed the length, so a sample ignores this
-    if limit := probe.once("longest", lambda: longest_sequence(probe.graph)):
+    probe.longest = probe.longest or longest_sequence(probe.graph)
+    if limit := probe.longest or (has_table and probe.once("longest", lambda: _longest_to_check(probe))):
         return limit
     raise Declined("it depends on the tokens' positions, and the model has no longest length to check that at")
 
 
-def covering_samples(probe: Probe, tensors: Iterable[gs.Tensor], longest: int | None = None) -> list[Sample]:
+def covering_samples(
+    probe: Probe, tensors: Iterable[gs.Tensor], longest: int | None = None, has_table: bool = False
+) -> list[Sample]:
     """Samples such that what these tensors do in them, they do at every size that the fused model takes.
 
     `longest` asks for a sample at that length. Otherwise the last one is long only if positions meet a threshold.
+    For `has_table`, see `samples_to_longest`.
     """
     tensors = list(tensors)
     traits = traits_of(probe, tensors)
     require(Trait.SWITCHED not in traits, "it changes with the batch size, the length or the number of real tokens")
     if longest is None and Trait.BY_POSITION in traits:
-        return samples_to_longest(probe)
+        return samples_to_longest(probe, has_table)
     last = probe.at(1, longest or _USUAL_LENGTH)
     if longest is None and not all(last.types.get(tensor.name) for tensor in tensors if tensor.inputs):
         last = probe.at(1, LENGTHS[0])  # the model ends sooner
     return list(dict.fromkeys([*probe.samples, last]))
 
 
-def samples_to_longest(probe: Probe) -> list[Sample]:
-    """The last is at the longest length that a session or an engine of the fused model accepts."""
-    return list(dict.fromkeys([*probe.samples, probe.at(1, _length_limit(probe))]))
+def samples_to_longest(probe: Probe, has_table: bool = False) -> list[Sample]:
+    """The last is at the longest length that a session or an engine of the fused model accepts.
+
+    `has_table` promises that the new node gets a table by position for just that length, and so sets the limit itself.
+    """
+    return list(dict.fromkeys([*probe.samples, probe.at(1, _length_limit(probe, has_table))]))
 
 
 def has_threshold(probe: Probe, tensors: Iterable[gs.Tensor]) -> bool:

@@ -14,11 +14,12 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import numpy as np
 
 from pipeline.artifact import tokenizer
+from pipeline.passes.fusion import TEXT_RECORD
 from pipeline.passes.ir.model import Model
 from pipeline.plugins.errors import BertfuseError, require_format
 
 FORMAT = 1
-KEY = "bertfuse.text"
+KEY = TEXT_RECORD
 LABELS, MULTI_LABEL = "bertfuse.labels", "bertfuse.multi_label"  # all that 0.4.0 stored in its place
 DEFAULT, QUERY, DOCUMENT = "", "query", "document"  # the routes of encode, encode_query and encode_document
 POOLING_MASK = "pooling_mask"  # an input of models that leave the prompt out of pooling
