@@ -15,7 +15,7 @@ import onnx_graphsurgeon as gs
 
 from pipeline.passes.fusions.position_terms import position_operands, split_sum
 from pipeline.passes.fusions.projections import AsHeads, Projection, from_bhds, from_bhsd, read_projection
-from pipeline.passes.fusions.scores import Masking, Scores, read_masking, read_scale
+from pipeline.passes.fusions.scores import NOT_SQUARE, Masking, Scores, read_masking, read_scale
 from pipeline.passes.ir.graph import constants_behind, has_one_reader, is_output, is_read_only_by, producer, readers
 from pipeline.passes.ir.match import op, var
 from pipeline.passes.ir.rewrite import Replacement, feeding, require, rule
@@ -153,7 +153,8 @@ def written_out(
     scores: gs.Tensor, softmax: gs.Node, y: gs.Variable, graph: gs.Graph, probe: Probe, ledger: Ledger
 ) -> Replacement:
     path = longest_path_to(probe, scores, RESHAPES | {"Add", "Sub", "Mul", "Div", "Where"})
-    require(not any(is_output(graph, t) for t in (path.start, *path.tensors) if probe.is_activation(t)), "its scores are an output")
+    written = [path.start, *(node.outputs[0] for node in path.nodes)]
+    require(not any(is_output(graph, tensor) for tensor in written), "its scores are an output")
     q_by_k, position_terms = split_sum(path.start, probe)
     require(softmax.attrs.get("axis", -1) in (-1, len(probe.samples[0].shape(scores)) - 1), "it is not over the keys")
     by_v = _product_with_v(graph, y)
@@ -166,7 +167,7 @@ def written_out(
         shapes = {sample.shape(tensor) for tensor in (path.start, q_by_k.node.outputs[0])}
         shares = sample.shape(by_v.inputs[0])
         whole = shapes == {(*leading, length, length)} and shares[-2:] == (length, length)
-        require(whole and shares[:-2] == sample.shape(by_v.outputs[0])[:-2], "its scores are not one for each head, query and key")
+        require(whole and shares[:-2] == sample.shape(by_v.outputs[0])[:-2], NOT_SQUARE)
         for operand, other in ((q_by_k.node.inputs[1], leading), (by_v.inputs[1], shares[:-2])):
             # A product broadcasts one key head over the last of the leading axes.
             own = sample.shape(operand)[:-2]

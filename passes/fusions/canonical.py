@@ -83,9 +83,7 @@ _scaled = (_centred / _deviation | _centred * _inverse) * const("gamma") | _cent
 
 
 @rule(
-    _scaled + const("beta")
-    | _scaled
-    | x * _gain + (const("beta") - mean_of(x).named("mean") * _gain)  # TensorFlow's
+    _scaled + const("beta") | _scaled | x * _gain + (const("beta") - mean_of(x).named("mean") * _gain)  # TensorFlow's
 )
 def layer_norm(
     x: gs.Tensor,

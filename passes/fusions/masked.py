@@ -52,9 +52,13 @@ def sparse_pooling(scores: gs.Tensor, y: gs.Variable, graph: gs.Graph, probe: Pr
     require(len(set(map(id, masks))) == 1, _NOT_SPARSE)
     for sample in probe.samples:
         shape, noise = sample.shape(path.start), probe.noise(sample.shape(scores))
-        require(noise.shape == shape and np.array_equal(sample.value(y, {scores.name: noise}), noise.max(1)), _NOT_SPARSE)
+        require(
+            noise.shape == shape and np.array_equal(sample.value(y, {scores.name: noise}), noise.max(1)), _NOT_SPARSE
+        )
     curved = ops.FC(**{**ops.arguments(fc), "activation": "log1p_relu"})
-    return ops.Pool(x=feeding(curved, f"{y.name}/scores", np.float32, [None, None, shape[-1]]), mask=masks[0], mode="max")
+    return ops.Pool(
+        x=feeding(curved, f"{y.name}/scores", np.float32, [None, None, shape[-1]]), mask=masks[0], mode="max"
+    )
 
 
 @rule(var("embedded", lambda tensor: bool(made_by(tensor, ops.EmbLayerNorm, ops.Embedding))) * var("factor"))

@@ -10,14 +10,17 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from pipeline.passes.ir.graph import producer
 from pipeline.passes.ir.rewrite import require
 from pipeline.passes.probing.masks import mask_of, trials
+from pipeline.passes.probing.nodes import RESHAPES
 from pipeline.passes.probing.paths import Path
 from pipeline.passes.probing.probe import Overrides, Probe, Sample, kept, require_modest
 from pipeline.passes.probing.rows import SHORT, Rows, by_distance, distances_in, rows_of
 from pipeline.passes.probing.thresholds import Trait, covering_samples, samples_to_longest, traits_of
 from pipeline.plugins.ops.attention import UNLIMITED
 
+NOT_SQUARE = "its scores are not one for each head, query and key"
 _HIDDEN = -9000.0  # exporters fill with -1e4, the lowest float or -inf; a bias may lift the first a little
 _VISIBLE = -8500.0  # a real key stays so far above a hidden one that the softmax gives that one nothing
 _LEVEL = 2.0**20  # scores this large leave a bias no say in the measured scale
@@ -40,13 +43,16 @@ class Scores:
         probe, (batch, length) = sample.probe, sample.shape(self.x)[:2]
         if not self.is_written_out:
             return self._mask_rows(sample, overrides, covering)
-        for shape in map(sample.shape, (self.path.start, self.path.end)):
-            whole = math.prod(shape) == batch * self.heads * length**2 and shape[-2:] == (length, length)
-            require(whole, "its scores are not one for each head, query and key")
+        end = self.path.end
+        while sample.shape(end)[-2:] != (length, length) and (node := producer(end)) and node.op in RESHAPES:
+            end = node.inputs[0]  # before opset 13, a softmax flattens its input
+        for shape in map(sample.shape, (self.path.start, end, self.path.end)):
+            whole = math.prod(shape) == batch * self.heads * length**2 and shape[-1] == length
+            require(whole and sample.shape(end)[-2:] == (length, length), NOT_SQUARE)
         shape = sample.shape(self.path.start)
         products = probe.once(("level", shape, level), lambda: np.broadcast_to(np.float32(level), shape))
-        rows = rows_of(sample, self.path.end, length, {**overrides, self.path.start.name: products}, covering)
-        leading = sample.shape(self.path.end)[:-2]
+        rows = rows_of(sample, end, length, {**overrides, self.path.start.name: products}, covering)
+        leading = sample.shape(end)[:-2]
         if leading == (batch, self.heads):
             return rows
 
@@ -65,7 +71,9 @@ class Scores:
         rows = rows_of(sample, mask, length, overrides, covering)
 
         def as_bias() -> tuple[np.ndarray, Rows]:
-            return kept(np.where(rows.values, _ZERO, -np.inf) if rows.values.dtype == bool else rows.values + _ZERO), rows
+            return kept(
+                np.where(rows.values, _ZERO, -np.inf) if rows.values.dtype == bool else rows.values + _ZERO
+            ), rows
 
         return Rows(rows.queries, sample.probe.once(("as bias", id(rows.values)), as_bias)[0])
 

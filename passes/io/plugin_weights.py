@@ -1,5 +1,6 @@
 """Checks the weights of a fused file's plugin nodes: a kernel would read past the end of a short one."""
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from pipeline.passes.ir.graph import longest_sequence
@@ -9,6 +10,14 @@ from pipeline.plugins.dtypes import FLOAT32
 from pipeline.plugins.ops.traits import Holds
 
 type Shape = tuple[int | None, ...]  # None is any size
+_RANKS = {
+    "query_gamma": 1,
+    "key_gamma": 1,
+    "rotary": 2,
+    "distance_buckets": 1,
+    "position_keys": 3,
+    "position_queries": 3,
+}
 
 
 def _width(tensor: gs.Tensor) -> int | None:
@@ -18,6 +27,10 @@ def _width(tensor: gs.Tensor) -> int | None:
 
 def _expected_shape(node: gs.Node, role: str) -> Shape | None:
     width = _width(node.outputs[0])
+    if width and node.attrs.get("gated"):
+        width *= 2
+    if role in _RANKS:  # attention's own check knows their sizes
+        return (None,) * _RANKS[role]
     if role == "kernel":
         return width, _width(ops.operands(node)["x"])
     if role == "relative_bias":
@@ -38,8 +51,8 @@ def _fault(graph: gs.Graph, node: gs.Node, role: str, tensor: gs.Tensor) -> str 
     if not is_constant(tensor):
         return "is not a constant"
     shape, expected = tensor.values.shape, _expected_shape(node, role)
-    if tensor.values.dtype != FLOAT32:
-        return f"is {tensor.values.dtype}, not float32"
+    if tensor.values.dtype != (dtype := np.dtype(np.int32) if role == "distance_buckets" else FLOAT32):
+        return f"is {tensor.values.dtype}, not {dtype}"
     if expected is None:
         return None
     if len(shape) != len(expected) or any(

@@ -72,8 +72,11 @@ class _Tracer:
         self._probe, self._samples = probe, (probe.samples[0], probe.samples[-1])
         self.of_values = {name: self._of_constant(values) for name, values in probe.constants.items()}
         self.of_shapes: dict[str, Trait] = {}
+        fixed = {"", *probe.constants}  # and whatever is worked out from constants alone
         for node in probe.nodes:
-            values, shape = self._trace(node)
+            is_fixed = fixed.issuperset(node.inputs) and probe.activations.isdisjoint(node.outputs)
+            fixed.update(node.outputs if is_fixed else ())
+            values, shape = (Trait.CONSTANT, Trait.NONE) if is_fixed else self._trace(node)
             for name in filter(None, node.outputs):
                 self.of_values[name], self.of_shapes[name] = self._settled(name, values | shape), shape
 
