@@ -22,7 +22,6 @@ from pipeline.commands.serve import serve
 from pipeline.serving import compiled, server
 from pipeline.serving.model import GPU_PACE
 from pipeline.text.modules import normalized
-from tests import models
 from tests.servers import in_process, in_thread, tiny_embedder, until
 
 TEXTS = [f"row {number}" for number in range(40)]
@@ -196,23 +195,25 @@ def test_command_refuses_a_taken_port_and_an_empty_key(path):
                 serve(str(path), *taken.getsockname(), key, None, False, None)
 
 
-def test_model_folder_is_prepared_once_and_again_when_it_changes(tmp_path, monkeypatch):
-    from sentence_transformers import SentenceTransformer
+def test_model_is_prepared_once_and_again_when_its_folder_changes(tmp_path, monkeypatch):
+    """The manual's example runs the real stage."""
 
-    library = SentenceTransformer(str(models.save(tmp_path, num_hidden_layers=1)), device="cpu")
-    library.save(str(folder := tmp_path / "saved"), create_model_card=False)
-    monkeypatch.setenv("BERTFUSE_CACHE", str(folder / "cache"))
-    with in_process(folder) as client:
-        found = client.post("/embed", inputs=TEXTS)
-    cosines = (np.array(found) * library.encode(TEXTS, normalize_embeddings=True)).sum(1)
-    assert cosines.min() > 0.9999
-    stages = []
-    monkeypatch.setattr(compiled, "_run_stage", lambda *given: stages.append(given))
-    assert compiled.runnable(str(folder)).exists()
-    assert not stages
-    os.utime(folder / "model.safetensors")
-    assert not compiled.runnable(str(folder)).exists()
-    assert len(stages) == 1
+    def stage(_, model, output):
+        prepared.append(model)
+        output.parent.mkdir()
+        output.with_name("manifest.json").touch()
+        output.touch()
+
+    prepared, folder = [], str(tmp_path)
+    (weights := tmp_path / "model.safetensors").touch()
+    monkeypatch.setenv("BERTFUSE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(compiled, "_run_stage", stage)
+    first = [compiled.runnable(model) for model in (folder, "owner/name")]
+    (tmp_path / "server.log").touch()
+    assert [compiled.runnable(model) for model in (folder, "owner/name")] == first
+    os.utime(weights, (0, 0))
+    assert compiled.runnable(folder) not in first
+    assert prepared == [folder, "owner/name", folder]
 
 
 @pytest.mark.gpu
