@@ -34,7 +34,7 @@ def milliseconds(work: Callable[[], object]) -> float:
     return statistics.median([window(calls) for _ in range(_WINDOWS + 1)][1:])
 
 
-def _replayed(work: Callable[[], object]) -> float:
+def replayed(work: Callable[[], object]) -> float:
     torch.cuda.synchronize()
     with torch.cuda.stream(side := torch.cuda.Stream()):
         work()
@@ -141,7 +141,7 @@ def library(model: torch.nn.Module, ids: torch.Tensor, mask: torch.Tensor, fp8: 
     times = []
     for backend in [SDPBackend.FLASH_ATTENTION, *[SDPBackend.CUDNN_ATTENTION] * (full and size % 8 == 0)]:
         with sdpa_kernel(backend):
-            times.append(_replayed(forward))
+            times.append(replayed(forward))
     return min(times)
 
 
@@ -158,4 +158,4 @@ def compiled(model: torch.nn.Module, ids: torch.Tensor, mask: torch.Tensor) -> f
         for layer in model.encoder.layer:
             x = run_layer(layer, x, keys)
 
-    return _replayed(forward)
+    return replayed(forward)

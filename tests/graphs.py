@@ -99,7 +99,9 @@ class Builder:
         width = x.shape[-1]
         context = self.attention(x if bare else self.normalised(x, kind), heads, mask, **more)
         x = added(self.fc(context, width, gain=0.5), x)
-        return added(self.fc(self.fc(self.normalised(x, kind), wider * width, activation, gated=gated), width), x)
+        return added(
+            self.fc(self.fc(self.normalised(x, kind), round(wider * width), activation, gated=gated), width), x
+        )
 
     def embedding(self, width, longest=512, words=WORDS, **more):
         tables = {"word_embeddings": self.weight(words, width), "position_embeddings": self.weight(longest, width)}
