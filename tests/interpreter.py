@@ -23,15 +23,18 @@ def run_node(node, arrays, target, batch, sequence):
     def size(value):
         return Expr.of(value).evaluate(shapes, _PROCESSORS)
 
-    def garbage(count):
-        return torch.full((count,), _GARBAGE, dtype=torch.uint8)
+    def garbage(count, lead=0):
+        return torch.full((lead + count,), _GARBAGE, dtype=torch.uint8)[lead:]
+
+    values = (value for launch in plan.launches for value in launch.arguments.values())
+    lead = -min([0, *(size(value.buffer.offset) for value in values if isinstance(value, Tiles))])
 
     for buffer, array in zip(plan.inputs, arrays, strict=True):
         assert (tuple(map(size, buffer.shape)), buffer.dtype) == (array.shape, array.dtype)
     memory = {
         Place.INPUT: [torch.from_numpy(np.array(array).reshape(-1).view(np.uint8)) for array in arrays],
         Place.OUTPUT: [garbage(size(plan.output.end))],
-        Place.WORKSPACE: [garbage(size(plan.workspace))],
+        Place.WORKSPACE: [garbage(size(plan.workspace), lead)],
     }
 
     def argument(value):
@@ -40,8 +43,12 @@ def run_node(node, arrays, target, batch, sequence):
             assert len(part) == math.prod(map(size, value.shape)) * value.dtype.itemsize
             return part.view(getattr(torch, value.dtype.name))
         if isinstance(value, Tiles):
-            shape = list(map(size, value.shape))
-            return TensorDescriptor(argument(value.buffer), shape, list(value.strides), list(value.block))
+            shape, buffer = list(map(size, value.shape)), value.buffer
+            whole = memory[buffer.place][buffer.index]
+            start = whole.storage_offset() + size(buffer.offset)  # one that clips starts before its tensor
+            base = whole.as_strided([size(buffer.end) - size(buffer.offset)], [1], start)
+            base = base.view(getattr(torch, buffer.dtype.name))
+            return TensorDescriptor(base, shape, list(value.strides), list(value.block))
         return size(value) if isinstance(value, Expr) else value
 
     for launch in plan.launches:

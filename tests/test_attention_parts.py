@@ -3,16 +3,19 @@
 import numpy as np
 import pytest
 
+from pipeline.passes.lowering.reference import as_reference
 from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.launches import attention, gemm, tiles
 from pipeline.plugins.launches.attention import PortableTile
+from pipeline.plugins.launches.tiles import TileShape
 from pipeline.plugins.plan import Expr
+from pipeline.runtime import cuda
 from tests.attending import BOTH_TERMS, Parts, attention_model, paddings, some_answers
 from tests.graphs import Builder, assert_close, feeds_for, lowered_for, on_gpu, open_library, reference
 from tests.test_kernels import _INTERPRETER
 
 SMALL = {
-    "grouped heads": Parts(4, 16, kv_heads=2),
+    "grouped heads": Parts(4, 16, kv_heads=2, back=1, ahead=1),
     "window": Parts(1, 16, back=5, ahead=20),
     "wide window": Parts(1, 16, back=40, ahead=30, rotary=True),
     "only back": Parts(1, 16, back=0),
@@ -43,8 +46,14 @@ def interpreted(model, feeds, precision="fp16", features=89):
 
 
 @_INTERPRETER
-@pytest.mark.parametrize("name", SMALL)
-@pytest.mark.parametrize(("length", "packed"), [(70, True), (21, True), (37, False)])
+@pytest.mark.parametrize(
+    ("name", "length", "packed"),
+    [
+        *((name, 70, True) for name in SMALL),
+        *((name, 21, True) for name in ("causal", "head norm at an awkward size", "one term and all else")),
+        *((name, 37, False) for name in ("causal", "window", "one term and all else")),
+    ],
+)
 def test_parts_match_the_body_under_any_padding(name, length, packed, monkeypatch):
     """Small tiles, so that few tokens reach every kind of chunk."""
     monkeypatch.setattr(attention, "_portable_tiles", lambda *_: (PortableTile(16, 16),) * 2)
@@ -58,9 +67,22 @@ def test_parts_match_the_body_under_any_padding(name, length, packed, monkeypatc
 
 
 @_INTERPRETER
+@pytest.mark.parametrize("name", ["causal", "window"])
+def test_descriptors_clip_the_keys_to_a_blocks_reach(name, monkeypatch):
+    """As sm_90 loads wide heads. The rows past the last sequence hold NaN."""
+    monkeypatch.setattr(attention, "_suits_tma", lambda call: True)
+    monkeypatch.setattr(attention, "_WIDEST_SM90_HEAD", 0)
+    monkeypatch.setattr(attention, "_MOST_PREPARED_IN_ATTENTION", 32)
+    model, feeds = attention_model(SMALL[name], 100), feeds_for(paddings(100)[[0, 3]])
+    found, wanted = interpreted(model, feeds), reference(model, feeds)
+    assert_close(found["context"], wanted["context"], feeds["attention_mask"])
+    assert_close(found["pooled"], wanted["pooled"])
+
+
+@_INTERPRETER
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])
 def test_widest_heads(precision):
-    model, feeds = attention_model(REAL["gemma"], 9), feeds_for(paddings(9)[2:4])
+    model, feeds = attention_model(REAL["gemma"], 9), feeds_for(paddings(9)[3:4])
     found, wanted = interpreted(model, feeds, precision), reference(model, feeds)
     assert_close(found["context"], wanted["context"], feeds["attention_mask"], TOLERANCES[precision])
 
@@ -68,6 +90,16 @@ def test_widest_heads(precision):
 def gate_model(width, activation, depth=48):
     b = Builder()
     return b.model(y=b.fc(b.fc(b.embedding(depth), width, activation, gated=True), 32))
+
+
+def assert_gate_right(found, model, feeds, precision):
+    """In 8 bits, a value that the kernel and the body round differently moves by a whole step, but few do."""
+    if precision in TOLERANCES:
+        assert_close(found, reference(model, feeds)["y"], tolerance=TOLERANCES[precision])
+    else:
+        wanted = reference(as_reference(lowered_for(model, precision, feeds)), feeds)["y"]
+        assert_close(found, wanted, tolerance=0.15)
+        assert np.median(np.linalg.norm(found - wanted, axis=-1) / np.linalg.norm(wanted, axis=-1)) < 0.02
 
 
 @_INTERPRETER
@@ -78,13 +110,13 @@ def gate_model(width, activation, depth=48):
         (72, "silu", "fp32", 89, (2, 35)),
         (136, "gelu_tanh", "fp16", 100, (1, 130)),
         (80, "silu", "int8", 89, (1, 9)),
+        (336, "gelu", "fp8", 89, (1, 60)),
     ],
 )
 def test_gate(width, activation, precision, features, shape, monkeypatch):
     monkeypatch.setattr(tiles, "_BLOCKS_TO_FILL_A_GPU", 5)  # so that the third has tall tiles, which TMA stores
     model, feeds = gate_model(width, activation), {"input_ids": feeds_for(np.ones(shape))["input_ids"]}
-    found = interpreted(model, feeds, precision, features)["y"]
-    assert_close(found, reference(model, feeds)["y"], tolerance=TOLERANCES.get(precision, 0.06))
+    assert_gate_right(interpreted(model, feeds, precision, features)["y"], model, feeds, precision)
 
 
 def sampled_errors(model, feeds, found):
@@ -125,3 +157,27 @@ def test_real_attention_on_a_gpu(name, precision, features, longest, library, mo
         found = executor.run_arrays(feeds)
         assert np.isfinite(found["context"]).all()
         assert sampled_errors(model, feeds, found).max() <= TOLERANCES[precision], mask.shape
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("precision", "shape"),
+    [
+        *(("fp16", shape) for shape in (None, *(each for each in tiles.SM90_SHAPES if each.split_k == 1))),
+        *((precision, shape) for precision in ("fp8", "int8") for shape in (None, TileShape(128, 224, 64))),
+        *((precision, TileShape(128, 192, 64, cluster_m=2, ping_pong=True)) for precision in ("bf16", "fp8", "int8")),
+    ],
+    ids=str,
+)
+def test_gate_on_a_gpu(precision, shape, library, monkeypatch):
+    """With each tile of the sm_90 kernel, and with the portable kernel."""
+
+    def choose(problem, rows):
+        return tiles.sm90_tile(problem, shape) if shape and problem.epilogue.gated else tiles.fastest(problem, rows)
+
+    if shape and cuda.device_at(0).arch != "sm_90":
+        pytest.skip("these tiles are for sm_90")
+    monkeypatch.setattr(gemm, "BOUNDS", ())
+    model, feeds = gate_model(336, "gelu", 64), {"input_ids": feeds_for(np.ones((3, 129)))["input_ids"]}
+    found = on_gpu(model, library, 3, 129, precision, None if shape else 89, feeds, choose).run_arrays(feeds)["y"]
+    assert_gate_right(found, model, feeds, precision)

@@ -226,7 +226,6 @@ class Sm90Attention:
     slots: int  # in the ring, each for a chunk's K or V
     follows_own_kernel: bool  # whether an earlier kernel of the plugin has waited for all its inputs
     parts: AttentionParts
-    evicts: bool = True  # whether L2 should give up first what a block has read
 
     @property
     def queries_map(self) -> PtxName:
@@ -235,11 +234,6 @@ class Sm90Attention:
     @property
     def keys_map(self) -> PtxName:
         return PtxName("keys_and_values")
-
-    @property
-    def slabs(self) -> int:
-        """In a slot. A slab is up to ROW_BYTES of each of its rows."""
-        return ceil_div(self.head_size * 2, ROW_BYTES)
 
     @property
     def slot_bytes(self) -> int:

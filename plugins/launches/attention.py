@@ -18,6 +18,7 @@ from pipeline.plugins.plan import PROCESSORS, Buffer, Expr, Launch, Tiles, next_
 _QUERIES = 64
 _MERGED_COLUMNS, _FEWEST_MERGED_TILES = 192, 90
 _WIDEST_SM90_HEAD = 64
+_LEAST_EPSILON = 1e-30  # the zeros that fill a chunk of keys must not become NaN
 _ENDLESS = 2**30  # a reach that still adds to a position in 32 bits
 _PREPARED_ELEMENTS = 4096  # by a block of the kernel that prepares the keys
 _MOST_PREPARED_IN_ATTENTION = 128  # tokens of a sequence: with more, too many blocks would prepare each key
@@ -96,11 +97,11 @@ def _portable_tiles(call: Call, parts: AttentionParts) -> tuple[PortableTile, Po
     """For few or short sequences, and for the rest."""
     block, has_window = _block(call), None not in (parts.reach_back, parts.reach_ahead)
     if call.inputs["qkv"].dtype.itemsize == 4:
-        small = PortableTile(32, 32) if block <= 64 else PortableTile(32, 16, warps=8)
+        small = PortableTile(32, 32) if block <= 64 else PortableTile(16, 16, warps=8)
     elif block <= 64:
         small = PortableTile(64, 64)
     elif call.target.is_hopper and not parts.prepares_keys:
-        small = PortableTile(64, 64 if block == 128 else 32)
+        small = PortableTile(64, 64, warps=block // 32)
         return small, small if has_window else PortableTile(128, 64, warps=8, stages=3 if block == 128 else 2)
     else:
         small = PortableTile(64, 32) if block == 128 else PortableTile(32, 32, warps=8)
@@ -108,6 +109,7 @@ def _portable_tiles(call: Call, parts: AttentionParts) -> tuple[PortableTile, Po
 
 
 def _portable(call: Call, parts: AttentionParts, follows_own_kernel: bool, tile: PortableTile) -> Launch:
+    # BERT's attention keeps the plain loop, with which its speed was measured.
     is_bert = parts == AttentionParts() and _block(call) <= 64
     only_edges = _has_plain_scores(call) and not is_bert
     by_tma = only_edges and _suits_tma(call) and not parts.prepares_keys
@@ -126,7 +128,7 @@ def _portable(call: Call, parts: AttentionParts, follows_own_kernel: bool, tile:
 def _disentangled(call: Call, parts: AttentionParts) -> Launch:
     table = call.inputs.get("position_keys") or call.inputs["position_queries"]
     head_bytes = _block(call) * table.dtype.itemsize
-    tile = 64 if head_bytes <= 128 and table.dtype.itemsize == 2 else 32 if head_bytes <= 256 else 16
+    tile = 16 if head_bytes > 128 or table.dtype.itemsize == 4 else 64 if call.target.is_hopper else 32
     arguments = {
         **_portable_operands(call, parts),
         **call.buffers("distance_buckets", "position_keys", "position_queries"),
@@ -181,7 +183,7 @@ def _parts_of(call: Call) -> AttentionParts:
         reach_back=back,
         reach_ahead=ahead,
         positions=call.inputs["rotary"].rows.evaluate(()) if described.has_rotary else 0,
-        epsilon=call.attributes["head_epsilon"] if described.has_head_norm else 0.0,
+        epsilon=max(call.attributes["head_epsilon"], _LEAST_EPSILON) if described.has_head_norm else 0.0,
         prepares_queries=prepares,
         prepares_keys=prepares,
     )

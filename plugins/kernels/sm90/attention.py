@@ -7,6 +7,7 @@ that end at e, and the hardware clips j at n: loads give zeros there, and stores
 Shared memory is one buffer, so that its addresses are known: a ring that takes each chunk's K and V in turn, then Q.
 The tail has a barrier for each slot. A `span` is the first row of the keys in the block's reach, their number, and the
 column one head before theirs. `sight` is each query's own range of those keys, then the range that all of them see.
+`place` is as in common/reach.py, and `turns` are rows of the rotary table, asked for well before they are used.
 """
 
 from triton.experimental import gluon
@@ -37,10 +38,7 @@ def _barrier(slot: gl.tensor, ATTENTION: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def _load(SOURCE: gl.constexpr, ROWS: gl.constexpr, corner: gl.tuple, slot: gl.tensor, ATTENTION: gl.constexpr) -> None:
     ptx.expect(_barrier(slot, ATTENTION), ROWS * ATTENTION.head_size * 2)
-    for slab in gl.static_range(ATTENTION.slabs):
-        address = _address(slot, ATTENTION) + slab * ATTENTION.keys * ptx.ROW_BYTES
-        at = (corner[0], corner[1], corner[2] + slab * ptx.ROW_BYTES // 2)
-        ptx.load(SOURCE, at, address, _barrier(slot, ATTENTION), LAST_USE=ATTENTION.evicts)
+    ptx.load(SOURCE, corner, _address(slot, ATTENTION), _barrier(slot, ATTENTION), LAST_USE=True)
 
 
 @gluon.jit
@@ -244,7 +242,7 @@ def attend(
                 gl.to_tensor(ATTENTION.slots),
                 ATTENTION,
             )
-        LAYOUT: gl.constexpr = gl.NVMMASharedLayout(2 * ATTENTION.head_size // ATTENTION.slabs, 16, 2)
+        LAYOUT: gl.constexpr = gl.NVMMASharedLayout(2 * ATTENTION.head_size, 16, 2)
         room = gl.allocate_shared_memory(
             queries.dtype, [ATTENTION.slots + 1, ATTENTION.keys, ATTENTION.head_size], LAYOUT
         )
