@@ -79,6 +79,8 @@ class Session:
         arrays = {each.name: each.checked(value) for each, value in zip(self.signature.inputs, values, strict=True)}
         self._require_shapes(tuple([array.shape for array in arrays.values()]))
         arrays = {name: array.astype(self._dtypes[name], copy=False) for name, array in arrays.items()}
+        if self.manifest and any(self.signature.real_within):
+            self.signature.require_real_ends(arrays)
         if isinstance(engine, Executor):
             return engine.run_arrays(arrays)
         return cpu.run_checked(engine, arrays)

@@ -85,6 +85,9 @@ SPELLINGS = {
     "sliced positions": {"positions": lambda table, n: table.weight[:n]},
     "interleaved heads": {"split": lambda t: t.unflatten(-1, (SIZE, HEADS)).permute(0, 3, 1, 2)},
     "window wider than the model": {"mask": window(LONGEST)},
+    "window seen only at full length": {"mask": window(LONGEST - 2)},
+    "narrow window": {"mask": window(1)},
+    "causal": {"mask": lambda s, ids, mask: s + torch.full((ids.shape[1], ids.shape[1]), -1e9).triu(1)},
 }
 
 
@@ -100,8 +103,6 @@ def written_norm(x):
 
 
 NEAR_MISSES = {
-    "causal": ({"mask": lambda s, ids, mask: s + torch.full_like(s, -1e9).triu(1)}, "causal"),
-    "window seen only at full length": ({"mask": window(LONGEST - 2)}, "windowed"),
     "mask over queries": ({"mask": lambda s, ids, m: s + (m[:, None, :, None] - 1) * 1e4}, "neither a padding mask"),
     "weak mask": ({"mask": additive_mask(-5.0)}, "neither a padding mask"),
     "reversed mask": ({"mask": lambda s, ids, mask: s - mask[:, None, None] * 1e4}, "reversed"),
@@ -116,8 +117,7 @@ NEAR_MISSES = {
     "heads merged wrongly": ({"merge": lambda c: c.permute(0, 2, 3, 1)}, "out of order"),
     "tokens mixed by the split": ({"split": lambda t: t.view(t.shape[0], HEADS, -1, SIZE)}, "plain split"),
     "attention map as output": ({"expose": "shares"}, "attention map is an output"),
-    "broadcast skip": ({"norm": lambda norm, a, b: norm(a + b[:, :1])}, "broadcast"),
-    "RMS norm": (
+    "RMS norm with no scale": (
         {"norm": lambda _, a, b: (a + b) / (((a + b) ** 2).mean(-1, keepdim=True) + 1e-6).sqrt()},
         "not a LayerNorm",
     ),
@@ -125,10 +125,9 @@ NEAR_MISSES = {
         {"norm": lambda _, a, b: written_norm(a + b) * torch.linspace(1, 2, LONGEST)[: a.shape[1], None] + 0.1},
         "not a LayerNorm",
     ),
-    "no residual": ({"norm": lambda norm, a, b: norm(a)}, "neither a residual sum"),
     "norm over two axes": (
         {"norm": lambda _, a, b: functional.layer_norm((a + b).unflatten(-1, (2, 16)), (2, 16)).flatten(2)},
-        "neither a residual sum",
+        "more than the last axis",
     ),
 }
 
@@ -143,6 +142,12 @@ def test_near_misses_are_left_with_a_reason(choices, reason, tmp_path):
     with pytest.raises(BertfuseError, match=reason):
         fuse(path, tmp_path / "strict.onnx", Settings(strict=True))
     assert not list(tmp_path.glob("*strict*"))
+
+
+@pytest.mark.parametrize("norm", [lambda norm, a, b: norm(a), lambda norm, a, b: norm(a + b[:, :1])])
+def test_norm_of_something_else_than_a_residual_sum_is_fused_alone(norm, tmp_path):
+    _, report = fused(spellings.export(tmp_path / "model.onnx", norm=norm))
+    assert (report["plugin_nodes"]["FinishNorm"], report["plugin_nodes"]["SkipLayerNorm"]) == (1, 1)
 
 
 def test_mask_worked_out_from_the_ids(tmp_path):

@@ -124,6 +124,7 @@ def _fuse(
         num_kv_heads=len(k.columns) % scores.heads,
         reach_back=masking.reach_back,
         reach_ahead=masking.reach_ahead,
+        padded_queries=masking.padded_queries,
         **arguments,
     )
     return Replacement(context_bsw, node)
@@ -219,7 +220,7 @@ def standard_op(
     scores = Scores(Path(y, y, [], masks), x_bsw, heads, is_written_out=False, has_table=bool(parts[0].rotation))
     masking = read_masking(probe, scores)
     if node.attrs.get("is_causal"):
-        masking = replace(masking, reach_ahead=0)
+        masking = replace(masking, reach_ahead=0, padded_queries="attend")
     scale = node.attrs.get("scale", size**-0.5) * (parts[0].scale * parts[1].scale)
     return _fuse(parts, scores, masking, context_bsw, probe, ledger, scale=scale)
 

@@ -65,7 +65,7 @@ def _candidates(mask: gs.Tensor | None, probe: Probe) -> dict[str, dict[str, Any
     """The modes to try, in order, each with its operands and attributes."""
     modes: dict[str, dict[str, Any]] = {"first": {}, "last": {}}
     modes |= {mode: {"mask": mask} for mode in POOLINGS if mode not in ("first", *CHOICES)}
-    for bound in (_is_word | op.Cast(_is_word)).fits(mask, {}) if mask is not None else ():
+    for bound in (_is_word | op.Cast(_is_word | op.Cast(_is_word))).fits(mask, {}) if mask is not None else ():
         if probe.is_looked_up(bound["ids"]):
             modes["last_word"] = {"input_ids": bound["ids"], "padding_id": int(bound["padding"].values.item())}
     return modes

@@ -61,18 +61,20 @@ def sparse_pooling(scores: gs.Tensor, y: gs.Variable, graph: gs.Graph, probe: Pr
     )
 
 
-@rule(var("embedded", lambda tensor: bool(made_by(tensor, ops.EmbLayerNorm, ops.Embedding))) * var("factor"))
-def zeroed_padding(embedded: gs.Tensor, factor: gs.Tensor, y: gs.Variable, probe: Probe) -> gs.Tensor:
-    """Needless if no real token reads padding. Only with position terms is the result at padding left open."""
+@rule(var("embedded", lambda tensor: bool(made_by(tensor, ops.EmbLayerNorm))) * var("factor"))
+def zeroed_padding(embedded: gs.Tensor, factor: gs.Tensor, y: gs.Variable, graph: gs.Graph, probe: Probe) -> gs.Node:
+    """An engine skips this product, so no real token may read padding, and padding must have no meaning of its own."""
+    arguments = ops.arguments(embedded.inputs[0])
+    require(has_one_reader(graph, embedded) and "mask" not in arguments, "the embeddings have another reader")
     mask, waiting, seen = _mask_in(factor, embedded, probe), readers(y), set()
-    has_position_terms = False
+    is_meaningless = False
     for node in waiting:
         if id(node) not in seen:
             seen.add(id(node))
             require(ops.is_plugin(node), f"a {node.op} node may read the padding")
             skips = ops.operands(node).get("mask") is mask
             require(skips or ops.reads(node) in (ops.Reads.OWN_TOKEN, ops.Reads.FIRST_TOKEN), "it reads the padding")
-            has_position_terms |= "distance_buckets" in ops.operands(node)
+            is_meaningless |= node.attrs.get("padded_queries") == "mean"
             waiting += readers(node.outputs[0]) if ops.of(node).output is ops.Output.ROW_PER_TOKEN else []
-    require(has_position_terms, "the padding's own outputs would change")
-    return embedded
+    require(is_meaningless, "the padding's own outputs would change")
+    return ops.EmbLayerNorm(**arguments, mask=mask)

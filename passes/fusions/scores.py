@@ -5,14 +5,14 @@ key's position minus the query's.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
 from pipeline.passes.ir.graph import producer
 from pipeline.passes.ir.rewrite import require
-from pipeline.passes.probing.masks import mask_of, trials
+from pipeline.passes.probing.masks import Trial, mask_of, trials
 from pipeline.passes.probing.nodes import RESHAPES
 from pipeline.passes.probing.paths import Path
 from pipeline.passes.probing.probe import Overrides, Probe, Sample, kept, require_modest
@@ -23,6 +23,7 @@ from pipeline.plugins.ops.attention import UNLIMITED
 NOT_SQUARE = "its scores are not one for each head, query and key"
 _HIDDEN = -9000.0  # exporters fill with -1e4, the lowest float or -inf; a bias may lift the first a little
 _VISIBLE = -8500.0  # a real key stays so far above a hidden one that the softmax gives that one nothing
+_ABSORBING = -1e30  # added to any score, such a fill stays as it is
 _LEVEL = 2.0**20  # scores this large leave a bias no say in the measured scale
 _LONG_TRIALS = 4  # so many masks are tried at a length that is not short
 _ZERO = np.zeros((1, 1, 1, 1), np.float32)
@@ -84,6 +85,7 @@ class Masking:
     relative_bias: np.ndarray | None  # [H, 2 * longest - 1], by distance
     reach_back: int
     reach_ahead: int
+    padded_queries: str = "attend"
 
 
 def _reach(visible: np.ndarray) -> int:
@@ -101,26 +103,51 @@ def _guess(mask: gs.Tensor | None, unpadded: Rows, heads: int) -> Masking:
     return Masking(mask, kept(bias.copy()) if bias.any() else None, back, ahead)
 
 
-def _explains(masking: Masking, rows: Rows, real: np.ndarray | None, may_blind_padding: bool) -> bool:
+def _padded_queries(masking: Masking, scores: Scores, longest: Sample, may_blind_padding: bool) -> str:
+    """Told from the two queries that are farthest from a lone real token, and from one that is next to real tokens."""
+    if masking.mask is None:
+        return "attend"
+
+    def blind_rows(sample: Sample, trial: Trial, query: int) -> list[np.ndarray]:
+        rows = [scores.rows(sample, trial.overrides, level).values[0, :, query] for level in (0, _LEVEL)]
+        return rows if (rows[0] <= _HIDDEN).all() else []
+
+    def are_level(rows: list[np.ndarray]) -> bool:
+        """Whether the fill leaves nothing of the products, so that the softmax shares evenly."""
+        fill = rows[0].flat[0] if rows else -np.inf
+        is_large = scores.is_written_out or fill < _ABSORBING
+        return bool(np.isfinite(fill) and is_large and all((row == fill).all() for row in rows))
+
+    short = longest.probe.samples[0]
+    if may_blind_padding and are_level(blind_rows(short, trials(short, masking.mask)[1], -1)):
+        return "mean"
+    if masking.reach_back == masking.reach_ahead == UNLIMITED:
+        return "attend"
+    first_alone, last_alone = trials(longest, masking.mask)[-2:]
+    rows = [*blind_rows(longest, first_alone, -1), *blind_rows(longest, last_alone, 0)]
+    return "attend_or_mean" if are_level(rows) else "attend"
+
+
+def _explains(masking: Masking, rows: Rows, real: np.ndarray | None) -> bool:
     distances, bias = distances_in(rows), rows.values
     seen = np.ones((1, 1, 1, 1), bool) if real is None else real[:, None, None, :]
     require_modest(np.broadcast_shapes(seen.shape, bias.shape, distances.shape))
+    if masking.padded_queries == "mean" and real is not None:
+        seen = seen & real[:, None, rows.queries, None]
     if masking.reach_back != UNLIMITED:
         seen = seen & (distances >= -masking.reach_back)
     if masking.reach_ahead != UNLIMITED:
         seen = seen & (distances <= masking.reach_ahead)
     table = masking.relative_bias
     expected = 0 if table is None else table[:, distances + table.shape[1] // 2]
-    is_right = np.where(seen, bias == expected, bias <= _HIDDEN)
-    if may_blind_padding and real is not None:
-        is_right = is_right | (~real[:, None, rows.queries, None] & (bias <= _HIDDEN).all(-1, keepdims=True))
-    return bool(is_right.all())
+    return bool(np.where(seen, bias == expected, bias <= _HIDDEN).all())
 
 
 def read_masking(probe: Probe, scores: Scores, may_blind_padding: bool = False) -> Masking:
     """Checks that a key's fate depends on its own mask value and its distance alone.
 
-    With `may_blind_padding`, the mask may also hide every key from a padded query.
+    With `may_blind_padding`, the mask may also hide every key from a padded query. An engine does not, so only a model
+    that always does so, DeBERTa with its position terms, gives up its outputs at padding for the speed.
     """
     path, x = scores.path, scores.x
     mask = mask_of(probe, path, hides_keys=True)
@@ -140,14 +167,16 @@ def read_masking(probe: Probe, scores: Scores, may_blind_padding: bool = False) 
     if masking.relative_bias is not None:
         reaches = longest in samples_to_longest(probe, has_table=True)
         require(reaches, "it adds a bias to the scores only at some lengths")
+    guess = masking
+    masking = replace(guess, padded_queries=_padded_queries(guess, scores, longest, may_blind_padding))
 
     for sample in samples:
         tokens = sample.shape(x)[:2]
         require(mask is None or sample.shape(mask) == tokens, "its mask is not one value for each token")
         for index, trial in enumerate(trials(sample, mask)[: _LONG_TRIALS if tokens[1] > SHORT else None]):
             rows = scores.rows(sample, trial.overrides, covering=index == 0)
-            key = ("masking", id(rows.values), id(masking), tokens, index, may_blind_padding)
-            plain, _ = probe.once(key, lambda: (_explains(masking, rows, trial.real, may_blind_padding), rows))  # noqa: B023
+            key = ("masking", id(rows.values), id(guess), tokens, index, masking.padded_queries)
+            plain, _ = probe.once(key, lambda: (_explains(masking, rows, trial.real), rows))  # noqa: B023
             require(plain, "what it adds to the scores is neither a padding mask, a window nor a bias by distance")
     return masking
 

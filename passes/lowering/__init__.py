@@ -52,6 +52,7 @@ def restructure(fused: Model, config: PluginConfig = _EVERYTHING) -> Lowered:
     ]
     graph = model.graph
     lift_constants(graph)
+    packing.simplify_padding(graph)
     fold = FoldedWeights()
     always = [merging.RULES, residuals.SEPARATE, deferral.WRITERS]
     for rules in always if config.keeps_clamps else [pruning.RULES, *always, deferral.READERS]:

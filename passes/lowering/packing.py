@@ -84,6 +84,15 @@ def _pack(mask: gs.Tensor, nodes: list[gs.Node]) -> gs.Node:
     return ops.Pack(mask=mask, input_ids=ids, keep_chosen=mode, padding_id=padding_id)
 
 
+def simplify_padding(graph: gs.Graph) -> None:
+    """Drops what only makes a fused file equal its export at padded positions. The kernels do not do it."""
+    for node in ops.plugins_in(graph):
+        if ops.of(node).attends and node.attrs["padded_queries"] != "attend":
+            change(node, padded_queries="attend")
+        elif ops.of(node).embeds and "mask" in ops.operands(node):
+            change(node, mask=None)
+
+
 def remove_padding(graph: gs.Graph) -> str | None:
     """Returns what stands in the way, if there is padding and it has to stay."""
     embeddings = [node for node in ops.plugins_in(graph) if ops.of(node).embeds]

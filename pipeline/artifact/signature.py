@@ -78,6 +78,8 @@ class Signature:
     longest: int | None  # the sequence length that the position table allows
     unpadded: Sequence[str]  # the outputs that hold a filler at padded positions
     ignores_padding: bool  # whether more padding leaves every output as it is
+    # If the model pools the first or the last position, an engine needs a real token within so many of it. 0 is any.
+    real_within: Sequence[int] = (0, 0)
 
     @staticmethod
     def of(graph: gs.Graph) -> "Signature":
@@ -86,7 +88,19 @@ class Signature:
         packs = all(map(ops.is_plugin, graph.nodes)) and ops.layout_of(graph) is not None
         packs = packs and not any(ops.reads(node) is ops.Reads.CHOSEN_TOKEN for node in graph.nodes)
         outputs = [tensor.name for tensor in graph.outputs]
-        return Signature(list(map(_describe, graph.inputs)), outputs, longest_sequence(graph), unpadded, packs)
+        inputs = list(map(_describe, graph.inputs))
+        within = _real_within(graph, "first", "reach_ahead"), _real_within(graph, "last", "reach_back")
+        return Signature(inputs, outputs, longest_sequence(graph), unpadded, packs, within)
+
+    def require_real_ends(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """An export's answer for a pooled token that sees only padding comes from tokens that an engine skips."""
+        for name in (each.name for each in self.inputs if each.role == MASK and len(each.shape) == 2):
+            for most, end, step in zip(self.real_within, ("first", "last"), (1, -1), strict=True):
+                if most and (arrays[name].any(1) & ~arrays[name][:, ::step][:, :most].any(1)).any():
+                    raise BertfuseError(
+                        f"the model pools each sequence's {end} position, and in '{name}' that is padding which "
+                        f"attends to no real token: pad on the {'right' if end == 'first' else 'left'}"
+                    )
 
     @property
     def takes_padding(self) -> bool:
@@ -133,6 +147,14 @@ class Signature:
             )
         if self.longest and sequence > self.longest:
             raise BertfuseError(f"the input '{name}' has {sequence} tokens, but the model ends at {self.longest}")
+
+
+def _real_within(graph: gs.Graph, pooling: str, reach: str) -> int:
+    plugins = ops.plugins_in(graph)
+    if not any(node.attrs.get("mode") == pooling for node in plugins):
+        return 0
+    masked = [node.attrs for node in plugins if ops.of(node).attends and MASK in ops.operands(node)]
+    return min(filter(None, [1 if each["padded_queries"] == "mean" else each[reach] + 1 for each in masked]), default=0)
 
 
 def _describe(tensor: gs.Variable) -> Input:

@@ -62,6 +62,8 @@ def make_feed(
         length = sequence if padding == "none" else int(generator.integers((sequence + 2) // 3, max(sequence, 2)))
         texts.append(_text(tokenizer, row, length) if tokenizer else None)
         masks.append(_mask(padding, length, sequence, generator))
+        for most, from_end in zip(signature.real_within, (masks[-1], masks[-1][::-1]), strict=True):
+            from_end[0] |= most > 0 and not from_end[:most].any()  # an engine refuses any other row
     real, arrays, repeated = np.stack(masks), {}, np.arange(batch) % rows
     for each in signature.inputs:
         values = _values(each, each.shape_at(rows, sequence), real, generator).astype(each.dtype, order="C")

@@ -57,7 +57,8 @@ def _pool_reads(attributes: Attributes) -> Reads:
 # The ops of a fused file.
 EmbLayerNorm = Op(
     "EmbLayerNorm",
-    [*_LOOKUPS, *_NORM_WEIGHTS, *_WRITES_8_BITS, *_UPCOMING, *_LAYOUT],
+    # A mask makes padding zero, where no real token reads it. `build` drops it.
+    [*_LOOKUPS, *_NORM_WEIGHTS, *holding(Holds.MASK, "mask?"), *_WRITES_8_BITS, *_UPCOMING, *_LAYOUT],
     {**norms.ATTRIBUTES, **_LOOKUP_ATTRIBUTES},
     body=bodies.embedding,
     launch="tokens.embedding",

@@ -15,6 +15,9 @@ Positions count in the padded sequence, and a distance is the key's position min
     relative_bias            [heads, distances], centred on a distance of 0. It is added.
     reach_back, reach_ahead  A query sees the real keys at distances from -reach_back to reach_ahead. If there is a
                              limit and it sees none, which only padding can, its result is zero.
+    padded_queries           "attend" as said. With "attend_or_mean", one that sees no key gets the mean of all values,
+                             padding's too, as in exports that fill with the lowest float. With "mean", all of them do.
+                             An engine has no values for padding, so `build` makes this "attend".
 """
 
 from dataclasses import dataclass
@@ -39,6 +42,7 @@ ATTRIBUTES = {
     "reach_back": Attribute(UNLIMITED, added_later=True),
     "reach_ahead": Attribute(UNLIMITED, added_later=True),
     "head_epsilon": Attribute(0.0, added_later=True),
+    "padded_queries": Attribute("attend", ("attend", "attend_or_mean", "mean"), added_later=True),
 }
 SHARED_TABLES = ("rotary", "distance_buckets")  # a file holds equal ones once, however many layers read them
 

@@ -159,6 +159,12 @@ def attention(has: Roles, attributes: Attributes) -> str:
             real = Cast<to=9>({mask})
             middle = Constant<value_ints=[1, 2]>()
             real_keys = Unsqueeze(real, middle)"""
+        if attributes["padded_queries"] == "mean":
+            seen = "real_pairs"
+            text += """
+            around_queries = Constant<value_ints=[1, 3]>()
+            real_queries = Unsqueeze(real, around_queries)
+            real_pairs = And(real_keys, real_queries)"""
     for name in reaches:
         text += _REACHES[name] + (f"seen_{name} = And({seen}, within_{name})" if seen else "")
         seen = f"seen_{name}" if seen else f"within_{name}"
@@ -171,7 +177,7 @@ def attention(has: Roles, attributes: Attributes) -> str:
     text += f"""
         shares = Softmax<axis=-1>({scores})
         mixed = MatMul(shares, v)"""
-    if mask and reaches:
+    if mask and reaches and attributes["padded_queries"] == "attend":
         mixed = "mixed_or_zero"
         text += f"""
             seen_count = Cast<to=1>({seen})

@@ -193,6 +193,12 @@ def embedding(has: Roles, attributes: Attributes) -> str:
         sum = Add({total}, places)
         """
         total = "sum"
+    if "mask" in has:
+        return f"""{text}{_normalise(total, attributes, "normal")}
+        real = CastLike(mask, normal)
+        last = Constant<value_ints=[2]>()
+        real_rows = Unsqueeze(real, last)
+        y = Mul(normal, real_rows)"""
     return text + (_normalise(total, attributes) if "gamma" in has else f"y = Identity({total})")
 
 
