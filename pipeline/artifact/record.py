@@ -23,6 +23,8 @@ KEY = TEXT_RECORD
 LABELS, MULTI_LABEL = "bertfuse.labels", "bertfuse.multi_label"  # all that 0.4.0 stored in its place
 DEFAULT, QUERY, DOCUMENT = "", "query", "document"  # the routes of encode, encode_query and encode_document
 POOLING_MASK = "pooling_mask"  # an input of models that leave the prompt out of pooling
+PROMPT_SLOT, TEXT_SLOTS = "\U0010fff0", "\U0010fff1\U0010fff2"  # characters for private use, in a Template
+_MOST_REPEATS = 8  # of one slot
 
 # PyTorch's class names, in lower case.
 Activation = Literal["identity", "sigmoid", "softmax", "tanh", "relu", "gelu", "silu", "softplus", "logsigmoid"]
@@ -80,6 +82,16 @@ class Expansion:
 
 
 @dataclass(frozen=True)
+class Template:
+    """A chat template, rendered once, with a slot for each text."""
+
+    plain: str
+    prompted: str  # with a slot for the prompt too
+    stripped: str = ""  # the slots whose texts lose the white space around them
+    keeps_end: bool = True  # whether the tokens after the last text survive a cut
+
+
+@dataclass(frozen=True)
 class Route:
     """What happens to one kind of text, such as queries."""
 
@@ -97,6 +109,7 @@ class Route:
     kept_ids: tuple[int, ...] = ()  # if there are any, only these tokens give one
     max_active_dims: int | None = None
     token_weights: Weight | None = None  # a sparse route with these needs no run of the graph
+    template: Template | None = None
 
 
 @dataclass(frozen=True)
@@ -203,6 +216,11 @@ def _require_fit(record: Record, model: Model) -> None:
         labelled, width = record.task in (Task.LABEL, Task.ENTITIES) and not route.modules, shapes[route.output][-1]
         if labelled and isinstance(width, int) and width != len(record.labels):
             raise ValueError(f"there are {len(record.labels)} labels for {width} logits")
+        if route.template and record.task in (Task.ENTITIES, Task.SPAN):
+            raise ValueError(f"{record.task.value} takes no chat template")
+        chats = (route.template.plain, route.template.prompted) if route.template else ()
+        if any(chat.count(slot) > _MOST_REPEATS for chat in chats for slot in PROMPT_SLOT + TEXT_SLOTS):
+            raise ValueError(f"its chat template holds a text more than {_MOST_REPEATS} times")
         weights = [route.token_weights, *(each for module in route.modules for each in module.weights.values())]
         if not all(np.isfinite(each.values).all() for each in weights if each):
             raise ValueError("a weight is not finite")

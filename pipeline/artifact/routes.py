@@ -23,8 +23,8 @@ def with_transformer(
     route: Route, name: str, settings: Mapping[str, Any], expansion_id: Callable[[str | None], int]
 ) -> Route:
     """`route` has the tokenizer's own settings, and `settings` are those of the Transformer module."""
-    if "message" in (settings.get("modality_config") or {}):
-        raise BertfuseError("its tokenizer has a chat_template, which bertfuse does not apply")
+    if "message" in (settings.get("modality_config") or {}) and not route.template:
+        raise BertfuseError("its tokenizer has a chat_template, which only `bertfuse export` of its folder carries")
     processing = settings.get("processing_kwargs") or {}
     options = {**processing.get("text", {}), **processing.get("common", {})}
     length = settings.get(f"{name}_length") if name in (QUERY, DOCUMENT) else None

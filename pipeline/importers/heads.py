@@ -12,6 +12,7 @@ from pipeline.artifact.record import DEFAULT, Record, Refusal, Task, activation_
 from pipeline.importers import loaded
 from pipeline.importers.loaded import Library, Loaded, Text, Traceable
 from pipeline.importers.sources import Source, no_weights
+from pipeline.plugins.errors import BertfuseError
 from pipeline.text import squad
 from pipeline.text.tasks import Answer
 
@@ -37,6 +38,8 @@ def _model(source: Source, config: Any, task: str) -> tuple[Any, list[str]]:
     adapted = _adapter_weights(source) if base != source else {}
     for name in adapted.keys() & {"classifier.weight", "classifier.out_proj.weight"}:
         config.num_labels = len(adapted[name])  # an adapter's folder need not say
+    if hasattr(config, "use_cache"):
+        config.use_cache = False
     options = {"trust_remote_code": False, "weights_only": True, "dtype": torch.float32, "output_loading_info": True}
     load = functools.partial(getattr(transformers, f"AutoModel{ending}").from_pretrained, base.name, config=config)
     model, info = base.attempt(
@@ -47,6 +50,8 @@ def _model(source: Source, config: Any, task: str) -> tuple[Any, list[str]]:
         outputs, missing = outputs[:1], [key for key in missing if "pooler" not in key]
     if missing:
         raise no_weights(source, missing, task)
+    if task == "sequence-classification" and hasattr(model, "score") and config.pad_token_id is None:
+        raise BertfuseError(f"'{source.name}' scores the last token that is not padding, but has no pad_token_id")
     if adapted:
         from peft import PeftModel
 

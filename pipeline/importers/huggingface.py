@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from pipeline.console import say
 from pipeline.importers import heads
 from pipeline.importers.loaded import Loaded
 from pipeline.importers.sources import ADAPTER, Source, encoder_config
@@ -40,6 +41,12 @@ def _task_by_config(source: Source, config: Any) -> str:
     has_activation = hasattr(config, "sentence_transformers") or hasattr(config, "sbert_ce_default_activation_function")
     if task == "sequence-classification" and has_activation:
         return "cross-encoder"
+    if task == "hidden-states" and names[0].endswith("ForCausalLM") and not source.file("modules.json"):
+        say(
+            f"{source.name} is a language model, and bertfuse generates no text: it will embed texts, as "
+            "SentenceTransformer does. If it is a reranker, add --task cross-encoder."
+        )
+        return "sentence-embedding"
     return "sentence-embedding" if task == "hidden-states" and source.file("modules.json") else task
 
 

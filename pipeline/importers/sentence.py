@@ -16,7 +16,7 @@ from sentence_transformers.sparse_encoder.modules import SparseAutoEncoder, Spar
 
 from pipeline.artifact import record, routes
 from pipeline.artifact.record import DOCUMENT, POOLING_MASK, QUERY, Record, Route, Task, Weight
-from pipeline.importers import heads, loaded, sentence_graph
+from pipeline.importers import causal, heads, loaded, sentence_graph
 from pipeline.importers.loaded import Library, Loaded, Text, Traceable
 from pipeline.importers.sentence_graph import Chain
 from pipeline.importers.sources import Source, encoder_config, no_weights
@@ -116,6 +116,8 @@ def _route(model: Any, name: str, chain: Chain, output: str) -> Route:
     route = replace(route, prompt=prompt, max_active_dims=next(filter(None, most), None))
     if isinstance(first, SparseStaticEmbedding):
         return replace(route, add_special_tokens=False, token_weights=Weight.of(first.weight.detach().numpy()))
+    if template := causal.template_of(first, name, takes_pairs=isinstance(model, sentence_transformers.CrossEncoder)):
+        route = replace(route, template=template, add_special_tokens=False)
     route = routes.with_transformer(route, name, first.get_config_dict(), expansion_id)
     for module in chain:
         if isinstance(module, MultiVectorMask):
@@ -172,6 +174,8 @@ def _described(model: Any, original: Any, task: str, has_tokenizer: bool) -> Loa
     for name, chain in chains.items():
         if isinstance(chain[0], Transformer):
             outputs.setdefault(chain, f"{name}_{kind.output}" if outputs else kind.output)
+    for chain in filter(sentence_graph.scores_words, outputs):
+        causal.keep_scored_rows(*chain)
     first = next(iter(outputs))[0]
     tokenizer, positions = (
         first.tokenizer if has_tokenizer else None,

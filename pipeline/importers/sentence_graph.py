@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from sentence_transformers.base.modules import Router
+from sentence_transformers.cross_encoder.modules import LogitScore
 from sentence_transformers.multi_vector_encoder.modules import MultiVectorMask
 from sentence_transformers.sentence_transformer.modules import Pooling
 from sentence_transformers.sparse_encoder.modules import SparseAutoEncoder, SpladePooling
 
 from pipeline.artifact.record import DEFAULT, DOCUMENT, POOLING_MASK, QUERY
+from pipeline.importers import causal
 
 Chain = tuple[Any, ...]  # the modules that one kind of text passes through
 Features = dict[str, Any]
@@ -40,6 +42,11 @@ def chains_of(model: Any, has_queries: bool) -> dict[str, Chain]:
 
 def leaves_out_prompt(module: Any) -> bool:
     return isinstance(module, Pooling) and not module.include_prompt
+
+
+def scores_words(chain: Chain) -> bool:
+    """Whether it is a language model whose score is read from its next word, such as yes or no."""
+    return len(chain) == 2 and isinstance(chain[1], LogitScore)
 
 
 def _splade(module: SpladePooling, logits: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
@@ -76,6 +83,9 @@ def run(chains: Mapping[str, Chain], feature: str, inputs: Features) -> list[tor
     pooling_mask, results = inputs.pop(POOLING_MASK, None), []
     after: dict[Chain, Features] = {(): inputs}
     for chain in chains.values():
+        if scores_words(chain):
+            results.append(causal.scores(chain[0], inputs))
+            continue
         for count, module in enumerate(chain, 1):
             if chain[:count] not in after:
                 after[chain[:count]] = _applied(module, after[chain[: count - 1]], pooling_mask)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 from transformers.utils import cached_file
 
 from pipeline.plugins.errors import BertfuseError, first_line
@@ -119,17 +119,33 @@ def _require_weights_to_fill(source: Source, config: Any) -> None:
         )
 
 
+def _obstacle(config: Any) -> str | None:
+    """Why the model is not one stack of attention and feed-forward layers over text."""
+    if getattr(config, "is_encoder_decoder", False) or getattr(config, "add_cross_attention", False):
+        return "has a decoder that reads an encoder"
+    if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        return "is set up as a decoder (is_decoder)" if getattr(config, "is_decoder", False) else None
+    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or config.get_text_config() is not config:
+        return "is not a model of text alone"
+    if any(getattr(config, name, None) for name in ("num_experts", "num_local_experts", "n_routed_experts")):
+        return "is a mixture of experts"
+    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return f"has layers of the kind {min(others)}"
+    if not getattr(config, "num_attention_heads", None):
+        return "has no attention"
+    return None if getattr(config, "max_position_embeddings", 0) > 0 else "does not say how many tokens it takes"
+
+
 def encoder_config(source: Source) -> Any:
     """The config of a model that may be loaded. An adapter without one has its base model's."""
     base = source.base
     own = source if source.file("config.json") else base
     load = transformers.AutoConfig.from_pretrained
     config = own.attempt("config", lambda: load(own.name, subfolder=own.subfolder, trust_remote_code=False))
-    decodes = getattr(config, "is_decoder", False) or getattr(config, "is_encoder_decoder", False)
-    if decodes or config.model_type not in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+    if obstacle := _obstacle(config):
         raise BertfuseError(
-            f"'{source.name}' ({config.model_type}) is a decoder or another kind of model: "
-            "bertfuse compiles text encoders such as BERT, RoBERTa, DistilBERT, ELECTRA, ALBERT and MPNet"
+            f"'{source.name}' ({config.model_type}) {obstacle}: bertfuse compiles text encoders such as BERT, "
+            "XLM-R, ModernBERT and DeBERTa, and language models such as Qwen3 that embed or score texts"
         )
     _require_weights_to_fill(base, config)
     return config

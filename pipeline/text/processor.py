@@ -1,6 +1,8 @@
 """Follows a model's text record: from texts to batches of inputs, and from their outputs to answers."""
 
+import functools
 import itertools
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -12,7 +14,7 @@ from pipeline.artifact.loading import Artifact
 from pipeline.artifact.record import DEFAULT, DOCUMENT, POOLING_MASK, QUERY, Record, Route, Task
 from pipeline.plugins.dtypes import Arrays
 from pipeline.plugins.errors import BertfuseError
-from pipeline.text import modules, squad, tasks, token_ids
+from pipeline.text import modules, squad, tasks, templates, token_ids
 from pipeline.text.batches import Batches, encode, require_whole_overflow, rows_of, were_cut
 from pipeline.text.examples import Example
 from pipeline.text.runner import longest_sequence
@@ -96,7 +98,8 @@ class Processor:
                 f"the model fills queries up to {route.expansion.length} tokens, but this engine ends at {longest}: "
                 "build it with a larger -s"
             )
-        if prompt and (self._pools_by_mask or not all(module.include_prompt for module in route.modules)):
+        leaves_out_prompt = self._pools_by_mask or not all(module.include_prompt for module in route.modules)
+        if prompt and leaves_out_prompt and not route.template:
             with self._tokenizing:
                 (alone,) = encode(self._tokenizer, [(prompt,)], self.longest, route=route)
             prompt_length = len(alone) - sum(alone.special_tokens_mask[-1:])
@@ -115,16 +118,25 @@ class Processor:
             with self._tokenizing:
                 squad.require_short_question(self._tokenizer, example, request.longest)
 
+    def _whole_ids(self, route: Route, text: str) -> list[int]:
+        with self._tokenizing:
+            return encode(self._tokenizer, [(text,)], sys.maxsize, offsets=False, route=route)[0].ids
+
     def encodings(self, texts: Texts, request: Request) -> tuple[list["Encoding"], list[bool]]:
         """One for each text, and whether that was cut."""
         route, offsets = request.route, self.record.task is Task.ENTITIES
         if self.record.drops_empty_pair and self.record.task.texts_taken is None:
             texts = [text if text[-1] else text[:1] for text in texts]
-        if request.prompt:
+        if route.template:
+            texts = [(templates.filled(route.template, request.prompt, text),) for text in texts]
+        elif request.prompt:
             texts = [(request.prompt + text[0], *text[1:]) for text in texts]
         with self._tokenizing:
             encodings = encode(self._tokenizer, texts, request.longest, offsets=offsets, route=route)
         cut = were_cut(encodings, request.longest)
+        if route.template:
+            ids_of = functools.partial(self._whole_ids, route)
+            encodings = templates.with_end_restored(route.template, request.prompt, encodings, request.longest, ids_of)
         if route.expansion:
             for encoding in encodings:
                 encoding.pad(route.expansion.length, pad_id=route.expansion.token_id)
