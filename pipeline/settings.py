@@ -55,7 +55,7 @@ class Settings:
     )
     strict: bool = _setting(False, "fuse", bool, "Fail if a Softmax or LayerNorm is left unfused.")
     precision: str = _setting(
-        "fp16",
+        "",
         "build",
         str,
         "The type of weights and activations.",
@@ -66,14 +66,15 @@ class Settings:
         (),
         "build",
         list,
-        f"The largest batch of a profile; repeatable. Default: {DEFAULT_BATCH}.",
+        f"The largest batch of a profile; repeatable. Default: {DEFAULT_BATCH} with -s, and otherwise as many texts as "
+        f"fit in {DEFAULT_BATCH * DEFAULT_SEQUENCE:,} tokens.",
         aliases=("-b", "--max-batch-size"),
     )
     sequence_length: tuple[int, ...] = _setting(
         (),
         "build",
         list,
-        f"The longest sequence of a profile; repeatable. Default: the model's limit, at most {DEFAULT_SEQUENCE}.",
+        "The longest sequence of a profile; repeatable. Default: the length at which the model's own library cuts.",
         aliases=("-s", "--max-sequence-length"),
     )
     backend: str = _setting(

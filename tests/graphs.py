@@ -231,4 +231,4 @@ def on_gpu(model, plugins, batch, sequence, precision="fp16", features=None, fee
     target = Architecture(here.capability, features or here.features)
     attach_kernels(lowered.graph, target, batch, sequence, choose=choose)
     with device:
-        return Executor(direct.stages_of(lowered, plugins, device, {}), [t.name for t in model.graph.outputs], device)
+        return Executor(direct.stages_of(lowered, plugins, device), [t.name for t in model.graph.outputs], device)

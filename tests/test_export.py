@@ -71,11 +71,18 @@ def test_head_without_weights_is_refused(bert_folder, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "config", [{"model_type": "gpt2"}, {"model_type": "t5"}, {"model_type": "bert", "is_decoder": True}]
+    ("config", "reason"),
+    [
+        ({"model_type": "t5"}, "a decoder that reads"),
+        ({"model_type": "bert", "is_decoder": True}, "as a decoder"),
+        ({"model_type": "qwen3_moe"}, "mixture of experts"),
+        ({"model_type": "mamba"}, "no attention|layers of the kind"),
+        ({"model_type": "vit"}, "not a model of text"),
+    ],
 )
-def test_decoder_is_refused(config, tmp_path):
+def test_other_kind_of_model_is_refused(config, reason, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(BertfuseError, match="decoder"):
+    with pytest.raises(BertfuseError, match=reason):
         export(str(tmp_path), tmp_path / "model.onnx", Settings())
 
 

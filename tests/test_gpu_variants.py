@@ -54,7 +54,7 @@ def traced_in_fp8(model, library, largest, features=None, choose=tiles.fastest):
     here, graph = Architecture.named(device.arch), stepwise.traced.graph
     attach_kernels(graph, Architecture(here.capability, features or here.features), *largest, choose=choose)
     with device:
-        stages = direct.stages_of(stepwise.traced, library, device, {})
+        stages = direct.stages_of(stepwise.traced, library, device)
         return stepwise, Executor(stages, [tensor.name for tensor in graph.outputs], device)
 
 

@@ -7,12 +7,14 @@ import numpy as np
 import onnxruntime
 from onnxruntime import InferenceSession
 
+from pipeline.passes.io.query_blocks import in_blocks
 from pipeline.passes.io.writing import temporary_file
 from pipeline.passes.ir.model import Model
 from pipeline.plugins.errors import BertfuseError
 
 __all__ = ["InferenceSession", "open_checked", "open_session", "run_checked"]
 _FATAL_ONLY = 4
+_LONGEST_WHOLE = 512  # tokens: up to here, all of attention's scores are held at once
 
 
 def open_session(model: Model | Path | bytes, optimise: bool = False, threads: int = 0) -> InferenceSession:
@@ -29,8 +31,15 @@ def open_session(model: Model | Path | bytes, optimise: bool = False, threads: i
     return InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
 
 
-def open_checked(model: Model, optimise: bool = False, name: object = "the graph") -> InferenceSession:
-    """onnxruntime never opens a user's file itself: it would follow the file's own paths and function bodies."""
+def open_checked(
+    model: Model, optimise: bool = False, name: object = "the graph", longest: int = 0
+) -> InferenceSession:
+    """onnxruntime never opens a user's file itself: it would follow the file's own paths and function bodies.
+
+    `longest` is the most tokens in a sequence that it will get.
+    """
+    if longest > _LONGEST_WHOLE:
+        model = in_blocks(model)
     try:
         return open_session(model, optimise)
     except Exception as error:  # onnxruntime's errors share no narrower base

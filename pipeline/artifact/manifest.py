@@ -1,6 +1,7 @@
 """An engine folder's manifest: what is in the folder, and what it needs to run."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -9,6 +10,7 @@ from pathlib import Path
 from pipeline.artifact.signature import Input, Signature
 from pipeline.plugins.dtypes import PRECISIONS
 from pipeline.plugins.errors import BertfuseError, require_format
+from pipeline.settings import DEFAULT_SEQUENCE
 
 FORMAT = 2
 NAME = "manifest.json"
@@ -22,6 +24,13 @@ DIRECT, TENSORRT, RTX = "direct", "tensorrt", "tensorrt-rtx"  # the backends
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def by_tokens(tokens: int, shortest: int, longest: int) -> list[tuple[int, int]]:
+    """Profiles of lengths that double, each with as many texts as the tokens allow."""
+    doubling = itertools.takewhile(lambda length: length < longest, (shortest << step for step in itertools.count()))
+    by_batch = {max(tokens // max(length, shortest), 1): length for length in (*doubling, longest)}
+    return list(by_batch.items())
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,15 @@ class Manifest:
             raise ValueError("its precision or its checksums are not valid")
         if type(self.hidden_size) is not int:
             raise ValueError(f"its hidden size is {self.hidden_size!r}")
+
+    @property
+    def usual_profile(self) -> tuple[int, int]:
+        """For what can use only one. Of profiles that are bounded by tokens, it is the one for 512 tokens."""
+        usual = [(batch, length) for batch, length in self.profiles if length <= DEFAULT_SEQUENCE]
+        most_batch = max(batch for batch, _ in usual or self.profiles)
+        is_grid = [most_batch, max(length for _, length in self.profiles)] in map(list, self.profiles)
+        length, batch = max((length, batch) for batch, length in (self.profiles if is_grid else usual or self.profiles))
+        return batch, length
 
     def save(self, folder: Path) -> None:
         (folder / NAME).write_text(json.dumps(asdict(self) | {"format": FORMAT}, indent=2) + "\n", encoding="utf-8")

@@ -37,7 +37,7 @@ def open_engine(folder: Path, manifest: Manifest, device: cuda.Device, lowered: 
     stages: list[Stage]
     with device:
         if manifest.backend == DIRECT:
-            largest = manifest.signature.shapes_at(*map(max, zip(*manifest.profiles, strict=True)))
+            largest = [manifest.signature.shapes_at(*profile) for profile in manifest.profiles]
             stages = direct.stages_of(
                 lowered or read_model(folder / LOWERED), host.Library(folder / library.NAME), device, largest
             )

@@ -1,7 +1,7 @@
 """The direct backend: the plugin library over lowered.onnx, without TensorRT. Standard nodes run in onnxruntime."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
@@ -66,15 +66,18 @@ def host_stage(model: Model, part: Part) -> Stage:
     return functools.partial(cpu.run_checked, cpu.open_checked(Model(alone.graph), optimise=True))
 
 
-def stages_of(model: Model, library: host.Library, device: cuda.Device, largest: Mapping[str, Shape]) -> list[Stage]:
+def stages_of(
+    model: Model, library: host.Library, device: cuda.Device, largest: Sequence[Mapping[str, Shape]] = ()
+) -> list[Stage]:
+    """`largest` has the inputs' shapes in each profile."""
     stages: list[Stage] = []
     for part in parts_of(model.graph):
         if not part.on_gpu:
             stages.append(host_stage(model, part))
             continue
         stages.append(chain := Chain(library, part.nodes, part.inputs, part.outputs, device))
-        if all(name in largest for name in chain.inputs):
-            chain.reserve(tuple(largest[name] for name in chain.inputs))
+        if largest and all(name in largest[0] for name in chain.inputs):
+            chain.reserve(*(tuple(shapes[name] for name in chain.inputs) for shapes in largest))
     return stages
 
 

@@ -23,6 +23,7 @@ app = typer.Typer(
 )
 
 Output = Annotated[Path, typer.Option("--output", "-o", help="Where to write.")]
+_DEFAULT_WHEN = {"fp16": " (default)", "bf16": " (default for a model that would overflow fp16)"}
 
 
 def _flag(topic: str, text: str, *flags: str, **options: Any) -> Any:
@@ -42,10 +43,9 @@ def _options(stages: tuple[str, ...]) -> Iterator[inspect.Parameter]:
             continue
         topic = topics.topic_of(name)
         if setting.flag_per_choice:
-            default = getattr(Settings, name)
             for choice in setting.choices:
                 yield _option(
-                    topic, choice, bool, False, f"{setting.help[:-1]}: {choice}{' (default)' * (choice == default)}."
+                    topic, choice, bool, False, f"{setting.help[:-1]}: {choice}{_DEFAULT_WHEN.get(choice, '')}."
                 )
             continue
         text = setting.help + (f" One of: {', '.join(setting.choices)}." if setting.choices else "")

@@ -63,10 +63,11 @@ def config_of(target: Artifact, by_token: Sequence[str] | None) -> str:
     """
     signature, outputs, manifest = target.signature, target.model.graph.outputs, target.manifest
     profiles = list(map(tuple, manifest.profiles)) if manifest else []
+    usual = manifest.usual_profile if manifest else (DEFAULT_BATCH,)
     batched = _has_batch_axis(signature, outputs)
     ragged = {"allow_ragged_batch": True} if batched and by_token is not None else {}
     config: dict[str, Any] = {"platform": "tensorrt_plan"} if is_plan(target) else {"backend": "python"}
-    config["max_batch_size"] = batched * (max(profiles)[0] if profiles else DEFAULT_BATCH)
+    config["max_batch_size"] = batched * (usual if is_plan(target) else max(profiles, default=usual))[0]
     config["input"] = [_tensor(each.name, each.type, each.shape, batched) | ragged for each in signature.inputs]
     config["output"] = [_tensor(each.name, dtype_of(each).name, each.shape, batched) for each in outputs]
     if batched:
@@ -74,7 +75,7 @@ def config_of(target: Artifact, by_token: Sequence[str] | None) -> str:
     # With no list of GPUs, the count is for each of them. KIND_AUTO is the CPU where there is none.
     config["instance_group"] = {"count": 1, "kind": _Enum("KIND_AUTO" if manifest else "KIND_CPU")}
     if is_plan(target):
-        config["instance_group"] |= {"kind": _Enum("KIND_GPU"), "profile": str(profiles.index(max(profiles)))}
+        config["instance_group"] |= {"kind": _Enum("KIND_GPU"), "profile": str(profiles.index(usual))}
     elif ragged and by_token:
         cut_back = ",".join(str(signature.outputs.index(name)) for name in by_token)
         config["parameters"] = {"key": "outputs_by_token", "value": {"string_value": cut_back}}

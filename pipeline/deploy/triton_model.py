@@ -5,7 +5,7 @@ element stands for all, and outputs are empty.
 """
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,20 @@ def _stacked(arrays: Sequence[np.ndarray]) -> np.ndarray:
         stack[row : row + len(array), : array.shape[1]] = array
         row += len(array)
     return stack
+
+
+def _fitting(requests: Sequence[Arrays], profiles: Sequence[Sequence[int]]) -> Iterator[list[Arrays]]:
+    """Triton bounds a batch's rows but not its tokens, so it is split, in order, into parts that a profile holds."""
+    part: list[Arrays] = []
+    rows = length = 0
+    for feeds in requests:
+        own_rows, own_length = max((*array.shape, 1, 1)[:2] for array in feeds.values())
+        rows, length = rows + own_rows, max(length, own_length)
+        if part and profiles and not any(rows <= most and length <= longest for most, longest in profiles):
+            yield part
+            part, rows, length = [], own_rows, own_length
+        part.append(feeds)
+    yield part
 
 
 def _run_merged(run: Callable[[Arrays], Arrays], requests: Sequence[Arrays], by_token: Sequence[str]) -> list[Arrays]:
@@ -79,7 +93,11 @@ class TritonPythonModel:
         """A bad request fails alone."""
         checked = list(map(self._checked, requests))
         good = [feeds for feeds in checked if not isinstance(feeds, BertfuseError)]
-        results = iter(_run_merged(self._runner.run, good, self._by_token))
+        results = (
+            each
+            for part in _fitting(good, self._profiles)
+            for each in _run_merged(self._runner.run, part, self._by_token)
+        )
         return [_failure(each) if isinstance(each, BertfuseError) else _response(next(results)) for each in checked]
 
     def finalize(self) -> None:

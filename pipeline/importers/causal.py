@@ -31,7 +31,11 @@ def template_of(transformer: Any, route_name: str, takes_pairs: bool) -> Templat
 
     plain, prompted = rendered("", *slots), rendered(PROMPT_SLOT, *slots)
     if not all(slot in plain for slot in slots):
-        raise BertfuseError(f"its chat template leaves out {'the query or the document' if takes_pairs else 'the text'}")
+        raise BertfuseError(
+            "its chat template does not place messages with the roles query and document"
+            if takes_pairs
+            else "its chat template leaves out the text"
+        )
     spaced = rendered(*(f"\t{slot}\t" for slot in PROMPT_SLOT + slots))
     stripped = "".join(slot for slot in PROMPT_SLOT + slots if f"\t{slot}\t" not in spaced)
     return Template(plain, prompted, stripped, keeps_end=settings.get("restore_suffix", True))

@@ -1,7 +1,6 @@
 """Times an engine as users run it: NumPy in, NumPy out, one call at a time."""
 
 import itertools
-import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -45,7 +44,7 @@ def _milliseconds_by_plugin(
     totals: list[dict[str, float]] = []
     ops = {node.name: node.op for node in model.graph.nodes}
     with device:
-        stages, stream = direct.stages_of(model, host.Library(folder / library.NAME), device, {}), cuda.Stream(device)
+        stages, stream = direct.stages_of(model, host.Library(folder / library.NAME), device), cuda.Stream(device)
         for known in map(dict, feeds):
             totals.append(total := defaultdict[str, float](float))
             for stage in stages:
@@ -60,9 +59,9 @@ def _milliseconds_by_plugin(
 
 
 def bench(folder: Path, batches: Sequence[int], lengths: Sequence[int], seconds: float) -> Results:
-    """Every batch size with every length, without padding. The defaults span the engine's largest profile."""
+    """Every batch size with every length, without padding. The defaults span the engine's usual profile."""
     manifest, device = Manifest.load(folder), cuda.device_at(0)
-    signature, (most, longest) = manifest.signature, max(manifest.profiles, key=math.prod)
+    signature, (most, longest) = manifest.signature, manifest.usual_profile
     batches = batches or ([most] if signature.fixed(0) else sorted({1, min(8, most), most}))
     lengths = lengths or [signature.fixed(1) or min(128, longest)]
     shapes = list(itertools.product(batches, lengths))

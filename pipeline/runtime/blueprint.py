@@ -61,10 +61,10 @@ class Blueprint:
         spans = zip(self.plugins, self.starts, self.starts[1:], strict=False)
         return [plugin.configure(tensors[start:end]) for plugin, start, end in spans]
 
-    def place(self, largest: Shapes, outputs: Sequence[gs.Tensor]) -> tuple[dict[str, int], list[int], int]:
+    def place(self, largest: Sequence[Shapes], outputs: Sequence[gs.Tensor]) -> tuple[dict[str, int], list[int], int]:
         """Offsets for the inner tensors and the workspaces, and the room for all.
 
-        Memory is reused right after its last reader.
+        Each gets the most that it needs at any of these shapes. Memory is reused right after its last reader.
         """
         last_read = {tensor.name: index for index, node in enumerate(self.nodes) for tensor in node.inputs}
         taken: list[tuple[int, int, int]] = []  # start, end, last reader
@@ -79,10 +79,11 @@ class Blueprint:
             return at
 
         offsets, workspaces = {}, []
-        for index, (node, workspace) in enumerate(zip(self.nodes, self.configure(largest), strict=True)):
+        needs = [max(sizes) for sizes in zip(*map(self.configure, largest), strict=True)]
+        for index, (node, workspace) in enumerate(zip(self.nodes, needs, strict=True)):
             y = node.outputs[0]
             if not any(y is output for output in outputs):
-                size = math.prod(self.shape_of(y, largest)) * dtype_of(y).itemsize
+                size = max(math.prod(self.shape_of(y, shapes)) for shapes in largest) * dtype_of(y).itemsize
                 offsets[y.name] = take(size, index, last_read.get(y.name, index))
             workspaces.append(take(workspace, index, index))
         return offsets, workspaces, max(end for _, end, _ in taken)

@@ -17,6 +17,10 @@ from pipeline.runtime.program import CACHED_SHAPES, ByShapes, Shapes, offsets_of
 _SHORTEST_GRAPH = 4  # nodes
 
 
+def _within(shapes: Shapes, largest: Shapes) -> bool:
+    return all(size <= most for pair in zip(shapes, largest, strict=True) for size, most in zip(*pair, strict=True))
+
+
 class Chain:
     """Runs as one CUDA graph when the same buffers come back.
 
@@ -65,7 +69,7 @@ class Chain:
             self._weights.upload(offset, values)
         cuda.synchronize(0)  # a copy from pageable memory may return early
         self._point({name: self._weights.address + offset for name, offset in zip(weights, offsets, strict=False)})
-        self._largest: Shapes = tuple((0,) * len(tensor.shape) for tensor in inputs)
+        self._largest: list[Shapes] = []  # there is room for each, and for whatever lies within one
         self._shapes: Shapes | None = None
         self._fitting = ByShapes[None]()  # some shapes that there is room for
 
@@ -73,10 +77,10 @@ class Chain:
         for slot, tensor in enumerate(self._blueprint.slots):
             self._addresses[slot] = addresses.get(tensor.name, self._addresses[slot])
 
-    def reserve(self, shapes: Shapes) -> None:
-        """Makes room for these shapes and all smaller ones."""
-        largest = tuple([tuple(map(max, new, old)) for new, old in zip(shapes, self._largest, strict=True)])
-        if largest != self._largest:
+    def reserve(self, *wanted: Shapes) -> None:
+        """Makes room for each of these shapes and all smaller ones."""
+        if new := [shapes for shapes in wanted if not any(_within(shapes, old) for old in self._largest)]:
+            largest = [*(old for old in self._largest if not any(_within(old, shapes) for shapes in new)), *new]
             offsets, workspaces, end = self._blueprint.place(largest, self._output_tensors)
             self._memory = cuda.garbage(self._device, end)  # TensorRT clears no memory, so no kernel may count on zeros
             self._point({name: self._memory.address + offset for name, offset in offsets.items()})
@@ -84,7 +88,8 @@ class Chain:
             self._largest = largest
             self._whole_graphs: GraphCache[Graph] = GraphCache()
             self._inner_graphs: GraphCache[dict[int, Graph]] = GraphCache()
-        self._fitting[shapes] = None
+        for shapes in wanted:
+            self._fitting[shapes] = None
 
     def _enqueue(self, first: int, count: int, stream: int) -> None:
         self._library.enqueue(self._first_step + first * host.STEP.itemsize, count, stream)

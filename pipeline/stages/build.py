@@ -1,9 +1,9 @@
 """The build stage: a fused model becomes an engine folder."""
 
 import functools
-import itertools
+import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -30,13 +30,13 @@ from pipeline.plugins.errors import BertfuseError
 from pipeline.plugins.launches.attaching import attach_kernels
 from pipeline.plugins.native import host, library
 from pipeline.runtime import copier, cuda
-from pipeline.settings import DEFAULT_BATCH, DEFAULT_SEQUENCE, Settings
-from pipeline.stages import tuning
+from pipeline.settings import Settings
+from pipeline.stages import precision, tuning
 from pipeline.stages.fuse import fused_from
+from pipeline.stages.profiles import profiles_of
 from pipeline.validation.slowness import SLOWER_THAN_PYTORCH, has_unfused_attention
 
 DEFAULT_ARCH = "sm_90"
-MAX_ELEMENTS = 2**31 - 1  # in one tensor: kernels index with 32 bits
 
 
 def _target(arch: str) -> Architecture:
@@ -45,31 +45,6 @@ def _target(arch: str) -> Architecture:
     if reason := cuda.why_no_gpu():
         say(f"Compiling for {DEFAULT_ARCH}, since {reason}. --arch chooses another GPU.")
     return Architecture.named(DEFAULT_ARCH if reason else cuda.device_at(0).arch)
-
-
-def _sizes(wanted: Sequence[int], fixed: int | None, default: int, flag: str) -> list[int]:
-    if fixed and set(wanted) - {fixed}:
-        raise BertfuseError(
-            f"the export fixed this size at {fixed}, so {flag} cannot change it: export with dynamic axes"
-        )
-    return sorted(set(wanted)) or [fixed or default]
-
-
-def _profiles(model: Model, settings: Settings) -> list[tuple[int, int]]:
-    signature = Signature.of(model.graph)
-    longest = min(signature.longest or ops.MAX_SEQUENCE, ops.MAX_SEQUENCE)
-    batches = _sizes(settings.batch_size, signature.fixed(0), DEFAULT_BATCH, "-b")
-    lengths = _sizes(settings.sequence_length, signature.fixed(1), min(longest, DEFAULT_SEQUENCE), "-s")
-    if lengths[-1] > longest:
-        raise BertfuseError(f"-s {lengths[-1]} is too long: this model ends at {longest} tokens")
-    widths = [
-        node.outputs[0].shape[-1]
-        for node in ops.plugins_in(model.graph)
-        if ops.of(node).output is ops.Output.ROW_PER_TOKEN
-    ]
-    if batches[-1] * lengths[-1] > (most := MAX_ELEMENTS // max(widths, default=1)):
-        raise BertfuseError(f"-b {batches[-1]} -s {lengths[-1]} is too large: this model takes {most} tokens at a time")
-    return list(itertools.product(batches, lengths))
 
 
 def _hidden_size(fused: Model) -> int:
@@ -108,7 +83,7 @@ def _run_once(folder: Path, fused: Model, export: Path | None, least_cosine: flo
     built = Artifact.at(folder)
     assert built.manifest
     if built.why_not_runnable() is None:
-        batch, sequence = built.manifest.profiles[-1]
+        batch, sequence = built.manifest.usual_profile
         feed = odd_feed(built.signature, (batch, sequence), tokenizer.load(fused.metadata))
         name, reference = "fused model", fused
         if trained.dropped_pairs(fused) and export and export.is_file():  # only the export has all its clamps
@@ -121,11 +96,11 @@ def build_into(folder: Path, fused: Model, reference: Path | None, settings: Set
     """Files that are in the folder already become the engine's extras. Returns whether attention runs on the CPU."""
     if not any(map(ops.is_plugin, fused.graph.nodes)):
         raise BertfuseError("nothing in the model could be fused, so there is nothing to compile: is it BERT-like?")
-    extras, profiles = files.files_in(folder), _profiles(fused, settings)
+    extras, profiles = files.files_in(folder), profiles_of(fused, settings)
     backend, why_direct = backends.choose(settings.backend)
     if why_direct:
         say(f"Using the direct backend, since {why_direct}.")
-    target, dtype = _target(settings.arch), PRECISIONS[settings.precision]
+    target = _target(settings.arch)
     if backend == TENSORRT and target.name != (here := cuda.device_at(0).arch):
         raise BertfuseError(f"TensorRT builds for this machine's {here}, not for {target.name}: add --backend direct")
     if settings.precision in EIGHT_BITS and backend == RTX:
@@ -135,7 +110,7 @@ def build_into(folder: Path, fused: Model, reference: Path | None, settings: Set
     if settings.precision == "fp8" and not target.has_fp8:
         raise BertfuseError(f"FP8 needs sm_89 (Ada) or newer, not {target.name}: use --int8 or --fp16")
     if (settings.calib or settings.calib_path) and settings.precision not in EIGHT_BITS:
-        say(f"Not calibrating, since the precision is {settings.precision}: add --fp8 or --int8.")
+        say(f"Not calibrating, since the precision is {settings.precision or '16 bits'}: add --fp8 or --int8.")
     if settings.embed_plugins and backend != TENSORRT:
         raise BertfuseError(
             f"--embed-plugins puts the library in a plan of the tensorrt backend, but this is {backend}"
@@ -146,6 +121,9 @@ def build_into(folder: Path, fused: Model, reference: Path | None, settings: Set
             f"Warning: {SLOWER_THAN_PYTORCH}. `bertfuse inspect` says why a layer was not fused. "
             "--backend tensorrt or tensorrt-rtx keeps such layers on the GPU."
         )
+    settings = replace(settings, precision=precision.choose(fused, settings.precision, backend, plugin_config))
+    dtype, tokens = PRECISIONS[settings.precision], max(batch * sequence for batch, sequence in profiles)
+    largest = max(batch for batch, _ in profiles), max(sequence for _, sequence in profiles)
     say(f"Building the engine in {settings.precision.upper()} for {target.name}...")
 
     with progress_bar() as show:
@@ -160,10 +138,9 @@ def build_into(folder: Path, fused: Model, reference: Path | None, settings: Set
                 Path(settings.timing_cache_file) if settings.timing_cache_file else None, settings.tune
             )
             if settings.tune:
-                tuning.tune(
-                    timings, lowered.model.graph, target, profiles[-1], host.Library(folder / library.NAME), show
-                )
-            attach_kernels(lowered.model.graph, target, *profiles[-1], progress, timings.choose)
+                fullest = max(profiles, key=math.prod)
+                tuning.tune(timings, lowered.model.graph, target, fullest, host.Library(folder / library.NAME), show)
+            attach_kernels(lowered.model.graph, target, *largest, progress, timings.choose, tokens)
         model, version = lowered.model, None
         model.metadata.pop(SOURCE, None)
         tokenizer.move_to_folder(model.metadata, folder / manifest.TOKENIZER)
@@ -209,7 +186,8 @@ def engine_folder(output: Path, *inputs: Path | None) -> Iterator[Path]:
         yield folder
         files.require_replaceable(output, manifest.files_of_engine(output))
     written = manifest.Manifest.load(output)
-    shapes = ", or ".join(f"{batch} x {sequence}" for batch, sequence in written.profiles)
+    shapes = ", ".join(f"{batch} x {sequence}" for batch, sequence in written.profiles)
+    shapes = ", or ".join(shapes.rsplit(", ", 1))
     say(
         f"Wrote {output}: an engine in {written.precision.upper()} for {written.arch} GPUs, on the {written.backend} "
         f"backend, for batches of up to {shapes} (texts x tokens)."

@@ -116,7 +116,7 @@ class _Check:
                     raise self._differs("answer", text, name, prompt)
         return len(wanted)
 
-    def run(self, name: str | None, prompt: str | None) -> int:
+    def run(self, name: str | None, prompt: str | None, is_first: bool) -> int:
         record, request = self._processor.record, self._processor.request(name, prompt)
         longest = 2 * window_of(request.longest)[0] if record.task is Task.SPAN else request.longest
         if longest > _LONGEST_RUN and request.route.max_length:
@@ -124,11 +124,12 @@ class _Check:
             (encoding,), _ = self._processor.encodings([text], request)
             if encoding.ids != self._library.token_ids(text, name, request.prompt):
                 raise self._differs("list of tokens", text, name, prompt)
-        texts = _texts(record, min(longest, _LONGEST_RUN))
+        # A long text that is not cut tests only the graph, so once is enough.
+        texts = _texts(record, longest if longest <= _LONGEST_RUN else _LONGEST_RUN * is_first)
         return self._answers(texts if prompt is None else texts[:1], name, prompt)
 
 
 def check_text(target: Artifact, library: Library, traced: Run) -> int:
     """`traced` runs the PyTorch module that was exported. Returns how many answers were compared."""
     check = _Check(target, library, traced)
-    return sum(check.run(name, prompt) for name, prompt in _prompts(target.record()))
+    return sum(check.run(*how, is_first=not index) for index, how in enumerate(_prompts(target.record())))

@@ -34,7 +34,7 @@ _MOST_TAPPED_TOKENS = 1024  # every layer's output is held at once
 
 def _on_plugins(folder: Path, model: Model, feeds: Arrays) -> Arrays:
     with (device := cuda.device_at(0)):
-        stages = direct.stages_of(model, host.Library(folder / library.NAME), device, {})
+        stages = direct.stages_of(model, host.Library(folder / library.NAME), device)
         return Executor(stages, [tensor.name for tensor in model.graph.outputs], device).run_arrays(feeds)
 
 
@@ -53,7 +53,8 @@ def _run(target: Artifact, references: list[tuple[Model, Comparison]]) -> tuple[
     obstacle, model = target.why_not_runnable(), target.model
     has_kernels = (target.path / library.NAME).exists()
     rows_stand_alone = not obstacle and all(map(ops.is_plugin, model.graph.nodes)) and not target.signature.fixed(0)
-    runners = [(ModelRunner(reference, rows_stand_alone), comparison) for reference, comparison in references]
+    longest = max(feed.real.shape[1] for feed in references[0][1].feeds)
+    runners = [(ModelRunner(reference, rows_stand_alone, longest), comparison) for reference, comparison in references]
     if obstacle is None:
         with Session(target) as session:
             compare(SessionRunner(session.run, target.signature), *runners)
@@ -65,7 +66,7 @@ def _run(target: Artifact, references: list[tuple[Model, Comparison]]) -> tuple[
         if has_kernels:
             direct.rehearse(model, host.Library(target.path / library.NAME))
         model = as_reference(model)
-    compare(ModelRunner(model), *runners)
+    compare(ModelRunner(model, longest=longest), *runners)
     return ran, not_run, model, layers.on_cpu
 
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from pipeline.artifact.loading import Artifact
+from pipeline.artifact.manifest import by_tokens
 from pipeline.passes.io import cpu
 from pipeline.passes.ir.model import Model
 from pipeline.passes.lowering.reference import as_reference
@@ -31,7 +32,8 @@ def longest_sequence(target: Artifact, max_length: int | None = None) -> int:
 
 
 def on_cpu(name: str, model: Model, longest: int, optimise: bool = False) -> Runner:
-    return Runner(name, functools.partial(cpu.run_checked, cpu.open_checked(model, optimise)), [(_CPU_BATCH, longest)])
+    run = functools.partial(cpu.run_checked, cpu.open_checked(model, optimise, longest=longest))
+    return Runner(name, run, by_tokens(_CPU_BATCH * DEFAULT_SEQUENCE, DEFAULT_SEQUENCE, longest))
 
 
 @contextmanager

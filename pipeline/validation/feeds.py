@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 PADDINGS = ("right", "left", "scattered", "none")
 # A larger batch repeats this many rows, so that the reference need not run them all.
-DISTINCT_ROWS = 5
+DISTINCT_ROWS, _DISTINCT_TOKENS = 5, 5120
 _SENTENCES = (Path(__file__).parent / "sentences.txt").read_text(encoding="utf-8").splitlines()
 
 
@@ -24,6 +24,10 @@ class Feed:
     label: str
     arrays: dict[str, np.ndarray]
     real: np.ndarray  # [batch, sequence]
+
+
+def distinct_rows(sequence: int) -> int:
+    return min(max(_DISTINCT_TOKENS // sequence, 1), DISTINCT_ROWS)
 
 
 def _mask(padding: str, length: int, sequence: int, generator: np.random.Generator) -> np.ndarray:
@@ -54,7 +58,7 @@ def make_feed(
 ) -> Feed:
     """Rows take the paddings in turn. Without a tokenizer, and under the padding, ids are random."""
     batch, sequence = signature.fixed(0) or batch, signature.fixed(1) or sequence
-    rows = batch if signature.fixed(0) else min(batch, DISTINCT_ROWS)
+    rows = batch if signature.fixed(0) else min(batch, distinct_rows(sequence))
     generator = np.random.default_rng([batch, sequence, *map(PADDINGS.index, paddings)])
     masked = any(each.role == MASK for each in signature.inputs)
     masks, texts = [], []
@@ -89,6 +93,6 @@ def all_feeds(signature: Signature, profiles: list[tuple[int, int]], tokenizer: 
     yield make_feed(signature, 1, 1, ("none",))
     for padding in PADDINGS[:3]:
         for source in dict.fromkeys([tokenizer, None]):
-            yield make_feed(signature, *_odd_shape(max(profiles)), (padding,), source)
+            yield make_feed(signature, *_odd_shape(max(profiles, key=_odd_shape)), (padding,), source)
     for profile in profiles:
         yield make_feed(signature, *profile, PADDINGS[::-1], tokenizer)

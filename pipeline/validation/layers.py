@@ -20,7 +20,8 @@ Run = Callable[[Model, Arrays], Arrays]
 
 
 def on_cpu(model: Model, feeds: Arrays) -> Arrays:
-    with G_LOGGER.verbosity(G_LOGGER.CRITICAL), ModelRunner(model) as runner:
+    longest = max(max(array.shape, default=0) for array in feeds.values())
+    with G_LOGGER.verbosity(G_LOGGER.CRITICAL), ModelRunner(model, longest=longest) as runner:
         return runner.infer(dict(feeds))
 
 

@@ -18,7 +18,7 @@ from pipeline.passes.ir.model import Model
 from pipeline.passes.ir.prepare import has_narrow_weights, widen
 from pipeline.plugins.dtypes import Arrays
 from pipeline.plugins.errors import BertfuseError
-from pipeline.validation.feeds import DISTINCT_ROWS
+from pipeline.validation.feeds import distinct_rows
 from pipeline.validation.judge import Comparison
 
 
@@ -45,21 +45,22 @@ class SessionRunner(BaseRunner):
 class ModelRunner(OnnxrtRunner):
     """A model in onnxruntime, in FP32, with graph optimisations off."""
 
-    def __init__(self, model: Model, rows_stand_alone: bool = False) -> None:
+    def __init__(self, model: Model, rows_stand_alone: bool = False, longest: int = 0) -> None:
         if has_narrow_weights(model.graph):
             model = model.copy()
             widen(model.graph)
-        super().__init__(lambda: cpu.open_checked(model))
+        super().__init__(lambda: cpu.open_checked(model, longest=longest))
         self._rows_stand_alone = rows_stand_alone
 
     def infer_impl(self, feed_dict: Arrays, *args: Any, **kwargs: Any) -> Arrays:
         batch = max(len(array) for array in feed_dict.values())
-        repeats = self._rows_stand_alone and batch > DISTINCT_ROWS
+        rows = distinct_rows(max((array.shape[1] for array in feed_dict.values() if array.ndim == 2), default=1))
+        repeats = self._rows_stand_alone and batch > rows
         try:
-            outputs = super().infer_impl({name: a[:DISTINCT_ROWS] if repeats else a for name, a in feed_dict.items()})
+            outputs = super().infer_impl({name: a[:rows] if repeats else a for name, a in feed_dict.items()})
         except Exception as error:  # onnxruntime's errors share no narrower base
             raise BertfuseError(f"onnxruntime could not run the model on the test inputs: {error}") from error
-        return {name: a[np.arange(batch) % DISTINCT_ROWS] if repeats else a for name, a in outputs.items()}
+        return {name: a[np.arange(batch) % rows] if repeats else a for name, a in outputs.items()}
 
 
 def compare(judged: BaseRunner, *references: tuple[BaseRunner, Comparison]) -> None:

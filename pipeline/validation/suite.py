@@ -6,15 +6,25 @@ from pipeline.settings import DEFAULT_SEQUENCE
 from pipeline.validation.feeds import PADDINGS, Feed, all_feeds
 from pipeline.validation.judge import LEAST_COSINE, Comparison
 
-_CPU_BATCH = len(PADDINGS)
+_CPU_BATCH, _CPU_LENGTH = len(PADDINGS), 2048
 
 
 def feeds_of(artifact: Artifact, on_gpu: bool) -> list[Feed]:
-    """A large batch tests only kernels, so on the CPU a few rows stand for it."""
+    """Of the long profiles, the longest stands for all.
+
+    A large batch or a great length tests only kernels, so on the CPU a few rows and a shorter length stand for it.
+    """
     longest = min(artifact.signature.longest or DEFAULT_SEQUENCE, DEFAULT_SEQUENCE)
     profiles = artifact.manifest.profiles if artifact.manifest else [(_CPU_BATCH, longest)]
-    sizes = dict.fromkeys((batch if on_gpu else min(batch, _CPU_BATCH), length) for batch, length in profiles)
-    return list(all_feeds(artifact.signature, list(sizes), artifact.tokenizer()))
+    short = [(batch, length) for batch, length in profiles if length <= DEFAULT_SEQUENCE]
+    long = sorted((length, batch) for batch, length in profiles if length > DEFAULT_SEQUENCE)[-1:]
+    if on_gpu:
+        sizes = [*short, *((batch, length) for length, batch in long)]
+    else:
+        usual = max((length for _, length in short), default=0)
+        sizes = [(min(batch, _CPU_BATCH), length) for batch, length in short if length == usual]
+        sizes += [(1 if short else min(batch, _CPU_BATCH), min(length, _CPU_LENGTH)) for length, batch in long]
+    return list(all_feeds(artifact.signature, list(dict.fromkeys(sizes)), artifact.tokenizer()))
 
 
 def comparison_of(artifact: Artifact, feeds: list[Feed]) -> Comparison:

@@ -65,7 +65,12 @@ def _announced(node: gs.Node) -> bool:
 
 
 def plan_of(
-    node: gs.Node, target: Architecture, max_batch: int, max_sequence: int, choose: tiles.Choose = tiles.fastest
+    node: gs.Node,
+    target: Architecture,
+    max_batch: int,
+    max_sequence: int,
+    choose: tiles.Choose = tiles.fastest,
+    max_tokens: int | None = None,
 ) -> Plan:
     shapes, output_shape = _shapes(node, max_sequence)
     tensors = {**ops.operands(node), "y": node.outputs[0]}
@@ -80,6 +85,7 @@ def plan_of(
     statistics = {role: part.statistics for role, part in parts.items() if part.statistics}
     y = parts.pop("y")
     max_rows = max_batch * (max_sequence if len(output_shape) > 2 else 1)
+    max_rows = min(max_rows, max_tokens or max_rows)
     call = Call(
         given, y.values, y.copy, node.attrs, target, max_rows, max_sequence, statistics, choose, _announced(node)
     )

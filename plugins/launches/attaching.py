@@ -18,9 +18,13 @@ def attach_kernels(
     sequence: int,
     progress: Callable[[int, int], None] = lambda *_: None,
     choose: tiles.Choose = tiles.fastest,
+    tokens: int | None = None,
 ) -> None:
-    """Compiles each plugin node's kernels for shapes up to these sizes, and stores them in its attributes."""
-    plans = [(node, plan_of(node, target, batch, sequence, choose)) for node in ops.plugins_in(graph)]
+    """Compiles each plugin node's kernels for shapes up to these sizes, and stores them in its attributes.
+
+    `tokens` bounds a batch's size times its length.
+    """
+    plans = [(node, plan_of(node, target, batch, sequence, choose, tokens)) for node in ops.plugins_in(graph)]
     binaries = compile_all((job_of(launch, target) for _, plan in plans for launch in plan.launches), progress)
     for node, plan in plans:
         node.attrs |= {name: gs.Constant(name, values) for name, values in encode(plan, binaries, target).items()}
