@@ -1,9 +1,12 @@
 """Default lengths, profiles bounded by tokens, the memory that follows them, and the choice of precision."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from pipeline.artifact import record
+from pipeline.artifact.loading import Artifact
 from pipeline.artifact.manifest import DIRECT, RTX
 from pipeline.artifact.record import Record, Route, Task
 from pipeline.artifact.signature import Signature
@@ -20,6 +23,8 @@ from pipeline.settings import Settings
 from pipeline.stages import precision
 from pipeline.stages.profiles import profiles_of
 from pipeline.text.batches import groups_of
+from pipeline.validation.feeds import make_feed
+from pipeline.validation.suite import comparison_of
 from tests import graphs
 
 SHORT = [(512, 32), (256, 64), (128, 128), (64, 256), (32, 512)]
@@ -109,3 +114,14 @@ def test_overflow_chooses_bf16_or_is_an_error(capfd):
     for wanted in ("fp16", "fp8"):
         with pytest.raises(BertfuseError, match=f"--{wanted} would overflow.*--bf16"):
             chosen(model, wanted)
+
+
+@pytest.mark.parametrize(("name", "is_blind"), [("deberta", True), ("modernbert", True), ("nomic", False)])
+def test_padded_queries_that_see_nothing_are_not_judged(name, is_blind):
+    model = graphs.family(name)
+    next(node for node in model.graph.nodes if node.op == "Pool").attrs["mode"] = "first"
+    signature = Signature.of(model.graph)
+    feed = make_feed(signature, 3, 37, ("left",))
+    comparison = comparison_of(Artifact(Path(), model, None, signature, None), [feed])
+    assert comparison.unpadded == ["hidden"] * is_blind
+    assert comparison.feeds[0].arrays["attention_mask"][:, 0].tolist() == [is_blind] * 3

@@ -3,6 +3,7 @@
 from pipeline.artifact.loading import Artifact
 from pipeline.plugins.dtypes import EIGHT_BITS
 from pipeline.settings import DEFAULT_SEQUENCE
+from pipeline.validation import padded_queries
 from pipeline.validation.feeds import PADDINGS, Feed, all_feeds
 from pipeline.validation.judge import LEAST_COSINE, Comparison
 
@@ -29,4 +30,8 @@ def feeds_of(artifact: Artifact, on_gpu: bool) -> list[Feed]:
 
 def comparison_of(artifact: Artifact, feeds: list[Feed]) -> Comparison:
     precision = artifact.manifest.precision if artifact.manifest else "fp32"
-    return Comparison(feeds, LEAST_COSINE[precision], artifact.signature.unpadded, by_row=precision in EIGHT_BITS)
+    signature, unpadded = artifact.signature, artifact.signature.unpadded
+    if (poolings := padded_queries.described(artifact.model).get(padded_queries.KEY)) is not None:
+        feeds = [padded_queries.with_pooled_tokens_real(feed, signature, poolings) for feed in feeds]
+        unpadded = [*unpadded, *padded_queries.outputs_by_token(artifact.model, signature)]
+    return Comparison(feeds, LEAST_COSINE[precision], unpadded, by_row=precision in EIGHT_BITS)

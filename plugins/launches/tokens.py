@@ -12,6 +12,7 @@ from pipeline.plugins.plan import Buffer, Expr, Launch, next_power_of_two
 _FEW_ROWS = 1024
 _MOST_MEASURED = 4096  # positions that one block measures. A batch within that needs no second kernel.
 FEWEST_GROUPED_ROWS, _LEAST_GROUP_TOKENS = 704, 104
+_SHORT_BLOCK = 512  # tokens
 
 
 def _warps_for(elements: int, per_thread: int) -> int:
@@ -29,8 +30,16 @@ def may_group(batch: Expr, sequence: Expr) -> Expr:
 
 
 def pack(call: Call) -> list[Launch]:
+    """A short request does not pay for a block as long as the engine's longest."""
+    sequence, block = Expr.of(call.inputs["mask"].shape[1]), next_power_of_two(max(call.max_sequence, 32))
+    if block <= _SHORT_BLOCK:
+        return _pack_within(call, block)
+    short, long = _pack_within(call, _SHORT_BLOCK), _pack_within(call, block)
+    return [*only(sequence <= _SHORT_BLOCK, short), *only(sequence > _SHORT_BLOCK, long)]
+
+
+def _pack_within(call: Call, block: int) -> list[Launch]:
     batch, sequence = map(Expr.of, call.inputs["mask"].shape)
-    block = next_power_of_two(max(call.max_sequence, 32))
     common = {"layout": call.y, "batch": batch, "sequence": sequence}
     grouped, most = may_group(batch, sequence), max(_MOST_MEASURED // block, 1)
     at_once = (batch <= most) & ~grouped
