@@ -381,3 +381,13 @@ def test_maximum_over_tokens_of_a_gemm(run, activation, packed):
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp8", 0.2), ("int8", 0.06)])
 def test_8_bit_pre_norm_stays_near_fp32(run, kind, precision, tolerance):
     assert_runs_right(run, pre_norm(kind, layers=1, both_sides=kind == "rms"), feeds_for(MASKS), precision, tolerance)
+
+
+@pytest.mark.parametrize("lengths", [(9, 40, 512), (513, 7)])
+def test_pack_of_a_long_engine_serves_short_and_long_requests(lengths):
+    from tests.interpreter import run_node
+
+    (pack, *_) = lowering.lower(encoder(), PRECISIONS["fp16"]).model.graph.nodes
+    sizes = np.array(lengths)
+    layout = run_node(pack, [ragged(*lengths).astype(np.int64)], Architecture(90, 90), 512, 8192)
+    np.testing.assert_array_equal(layout[:, :3].T, [sizes.cumsum() - sizes, sizes, sizes])
