@@ -125,7 +125,11 @@ def test_head_past_the_kernels_limit_runs_as_standard_nodes():
 
 
 def test_partly_fused_graph_builds_and_says_what_it_costs(tmp_path, capsys):
-    build(spellings.export(tmp_path / "model.onnx", mask=spellings.additive_mask(-5.0)), tmp_path / "engine", Settings(**SMALL))
+    build(
+        spellings.export(tmp_path / "model.onnx", mask=spellings.additive_mask(-5.0)),
+        tmp_path / "engine",
+        Settings(**SMALL),
+    )
     said = capsys.readouterr().err
     assert "padding is computed" in said
     assert "on the CPU" in said

@@ -1,6 +1,7 @@
 """Default lengths, profiles bounded by tokens, the memory that follows them, and the choice of precision."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,7 +24,6 @@ from pipeline.settings import Settings
 from pipeline.stages import precision
 from pipeline.stages.profiles import profiles_of
 from pipeline.text.batches import groups_of
-from pipeline.validation.feeds import make_feed
 from pipeline.validation.suite import comparison_of
 from tests import graphs
 
@@ -117,11 +117,8 @@ def test_overflow_chooses_bf16_or_is_an_error(capfd):
 
 
 @pytest.mark.parametrize(("name", "is_blind"), [("deberta", True), ("modernbert", True), ("nomic", False)])
-def test_padded_queries_that_see_nothing_are_not_judged(name, is_blind):
-    model = graphs.family(name)
-    next(node for node in model.graph.nodes if node.op == "Pool").attrs["mode"] = "first"
-    signature = Signature.of(model.graph)
-    feed = make_feed(signature, 3, 37, ("left",))
-    comparison = comparison_of(Artifact(Path(), model, None, signature, None), [feed])
-    assert comparison.unpadded == ["hidden"] * is_blind
-    assert comparison.feeds[0].arrays["attention_mask"][:, 0].tolist() == [is_blind] * 3
+def test_engine_that_computes_padding_is_not_judged_where_that_sees_nothing(name, is_blind):
+    config = lowering.PluginConfig(remove_input_padding=False)
+    model = lowering.lower(graphs.family(name), np.dtype("float16"), config=config).model
+    engine = Artifact(Path(), model, SimpleNamespace(precision="fp16"), Signature.of(model.graph), None)
+    assert list(comparison_of(engine, []).unpadded) == ["hidden"] * is_blind

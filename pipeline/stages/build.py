@@ -34,7 +34,6 @@ from pipeline.settings import Settings
 from pipeline.stages import precision, tuning
 from pipeline.stages.fuse import fused_from
 from pipeline.stages.profiles import profiles_of
-from pipeline.validation import padded_queries
 from pipeline.validation.slowness import SLOWER_THAN_PYTORCH, has_unfused_attention
 
 DEFAULT_ARCH = "sm_90"
@@ -144,7 +143,6 @@ def build_into(folder: Path, fused: Model, reference: Path | None, settings: Set
             attach_kernels(lowered.model.graph, target, *largest, progress, timings.choose, tokens)
         model, version = lowered.model, None
         model.metadata.pop(SOURCE, None)
-        model.metadata |= padded_queries.described(fused)
         tokenizer.move_to_folder(model.metadata, folder / manifest.TOKENIZER)
         save_model(model, folder / manifest.LOWERED)
         engine = Signature.of(model.graph)

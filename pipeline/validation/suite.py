@@ -1,9 +1,12 @@
 """The inputs and the tolerance that an engine or a fused file is validated with."""
 
+from collections.abc import Sequence
+
 from pipeline.artifact.loading import Artifact
+from pipeline.plugins import ops
 from pipeline.plugins.dtypes import EIGHT_BITS
+from pipeline.plugins.ops.attention import Attention
 from pipeline.settings import DEFAULT_SEQUENCE
-from pipeline.validation import padded_queries
 from pipeline.validation.feeds import PADDINGS, Feed, all_feeds
 from pipeline.validation.judge import LEAST_COSINE, Comparison
 
@@ -28,10 +31,19 @@ def feeds_of(artifact: Artifact, on_gpu: bool) -> list[Feed]:
     return list(all_feeds(artifact.signature, list(dict.fromkeys(sizes)), artifact.tokenizer()))
 
 
+def _judged_at_real_tokens(artifact: Artifact) -> Sequence[str]:
+    """Under a window, a causal mask or DeBERTa's attention, a padded position may see no token.
+
+    The kernels give it another value than the export does, even in an engine that computes padding.
+    """
+    graph, signature = artifact.model.graph, artifact.signature
+    attentions = (Attention.of(node) for node in ops.plugins_in(graph) if ops.of(node).attends)
+    if signature.unpadded or not artifact.manifest or not any(a.has_reach or a.has_position_terms for a in attentions):
+        return signature.unpadded
+    lengths = {tensor.name: tensor.shape[1] for tensor in graph.outputs if len(tensor.shape or ()) > 1}
+    return [name for name, length in lengths.items() if not isinstance(length, int) or length == signature.fixed(1)]
+
+
 def comparison_of(artifact: Artifact, feeds: list[Feed]) -> Comparison:
     precision = artifact.manifest.precision if artifact.manifest else "fp32"
-    signature, unpadded = artifact.signature, artifact.signature.unpadded
-    if (poolings := padded_queries.described(artifact.model).get(padded_queries.KEY)) is not None:
-        feeds = [padded_queries.with_pooled_tokens_real(feed, signature, poolings) for feed in feeds]
-        unpadded = [*unpadded, *padded_queries.outputs_by_token(artifact.model, signature)]
-    return Comparison(feeds, LEAST_COSINE[precision], unpadded, by_row=precision in EIGHT_BITS)
+    return Comparison(feeds, LEAST_COSINE[precision], _judged_at_real_tokens(artifact), by_row=precision in EIGHT_BITS)
