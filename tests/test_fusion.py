@@ -106,7 +106,7 @@ NEAR_MISSES = {
     "mask over queries": ({"mask": lambda s, ids, m: s + (m[:, None, :, None] - 1) * 1e4}, "neither a padding mask"),
     "weak mask": ({"mask": additive_mask(-5.0)}, "neither a padding mask"),
     "reversed mask": ({"mask": lambda s, ids, mask: s - mask[:, None, None] * 1e4}, "reversed"),
-    "scale by length": ({"scale": lambda s: s / torch.ones_like(s[0, 0, 0]).sum().sqrt()}, "scaled alike"),
+    "scale by length": ({"scale": lambda s: s / torch.ones_like(s[0, 0, 0]).sum().sqrt()}, "other tokens"),
     "scale by head": ({"scale": lambda s: s * torch.tensor([0.2, 0.3])[:, None, None]}, "scaled alike"),
     "capped scores": ({"scale": torch.tanh}, "not a scaled and masked product"),
     "softmax over queries": ({"shares": lambda s: s.softmax(-2)}, "not over the keys"),

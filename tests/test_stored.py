@@ -42,6 +42,18 @@ def test_model_builds_with_its_calibration_cache(stored, name):
     assert inspect(folder)["plugin_nodes"] == inspect(stored / "engine")["plugin_nodes"]
 
 
+@pytest.mark.parametrize("name", ["rotary", "terms"])
+def test_fused_file_of_todays_parts_equals_its_export(name, tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("stored") / "fused/format-2.tar.xz", tmp_path, filter="data")
+    ids = np.arange(40).reshape(2, 20) * (np.arange(20) < [[20], [13]])
+    inputs = {"input_ids": ids, "attention_mask": np.sign(ids)}
+    with (
+        pipeline.Session(tmp_path / name / "fused.onnx") as fused,
+        pipeline.Session(tmp_path / name / "model.onnx") as export,
+    ):
+        np.testing.assert_allclose(*(list(each.run(inputs).values()) for each in (fused, export)), atol=1e-4)
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the stored plugin library is for x86-64")
 def test_engine_folder_takes_gpu_tensors_of_an_odd_length(stored, torch):
