@@ -102,7 +102,7 @@ def _portable_tiles(call: Call, parts: AttentionParts) -> tuple[PortableTile, Po
         small = PortableTile(64, 64)
     elif call.target.is_hopper and not parts.prepares_keys:
         small = PortableTile(64, 64, warps=block // 32)
-        return small, small if has_window else PortableTile(128, 64, warps=8, stages=3 if block == 128 else 2)
+        return small, small if has_window or block > 128 else PortableTile(128, 64, warps=8, stages=3)
     else:
         small = PortableTile(64, 32) if block == 128 else PortableTile(32, 32, warps=8)
     return small, small
