@@ -158,7 +158,9 @@ def read_masking(probe: Probe, scores: Scores, may_blind_padding: bool = False) 
         return probe.once(key, lambda: (_guess(mask, rows, scores.heads), rows))[0]
 
     is_biased = guess_at(probe.samples[0]).relative_bias is not None
-    require(Trait.SUMMED not in traits_of(probe, path.tensors), "its mask or scale for one token depends on other tokens")
+    require(
+        Trait.SUMMED not in traits_of(probe, path.tensors), "its mask or scale for one token depends on other tokens"
+    )
     samples = covering_samples(probe, path.tensors, has_table=scores.has_table or is_biased)
     if is_biased:  # the table must reach the longest distance
         samples = samples_to_longest(probe, has_table=True)
