@@ -104,9 +104,9 @@ class Session:
                 each.refuse_floats(value.dtype)
                 feeds[each.name] = (value != 0) * 2 - (value == 1) * 1  # a mask: no fraction may round to 0 or 1
         self._require_shapes(tuple([tuple(value.shape) for value in values]))
-        if engine.program:
+        if engine.program and not any(self.signature.real_within):
             return engine.run_tensors(feeds, library)
-        with engine.device:  # standard nodes run on the host, so this waits for the GPU
+        with engine.device:  # standard nodes run on the host, as does the check of real_within, so this waits
             arrays = {name: tensors.to_host(feeds[name], dtype, library) for name, dtype in self._dtypes.items()}
             return {name: tensors.to_gpu(array, values[0], library) for name, array in self.run(arrays).items()}
 

@@ -126,7 +126,9 @@ def in_process(*arguments, python=("-m", "pipeline"), **environment):
     """`bertfuse serve`. The client has its `process`, and what it `said` as it started."""
     command = [sys.executable, *python, "serve", *map(str, arguments), "--port", "0"]
     inherited = {name: value for name, value in os.environ.items() if not name.endswith("API_KEY")}
-    environment = inherited | {"PYTHONPATH": str(Path(__file__).parent.parent)} | environment
+    environment = (
+        inherited | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parent.parent), *sys.path])} | environment
+    )
     with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment) as process:
         try:
             said = ""

@@ -9,8 +9,8 @@ import onnx_graphsurgeon as gs
 
 from pipeline.passes.lowering.reference import as_reference
 from pipeline.plugins import ops
+from pipeline.plugins.constants import LAYOUT_HEADER
 from pipeline.plugins.dtypes import FLOAT8, FLOAT32, dtype_of
-from pipeline.plugins.kernels.constants import LAYOUT_HEADER
 from pipeline.plugins.launches.parts import parts_of
 from pipeline.plugins.plan import Buffer, Expr, Place
 from tests.graphs import reference

@@ -139,7 +139,6 @@ def test_commands_and_programs_run(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(socket.socket, "connect", connect)
     blocks = [block for page in PAGES for block in blocks_of(page)]
     for name in {DEFAULT_MODEL, *(name for _, code in blocks for name in HUB_NAME.findall(code))}:
@@ -151,6 +150,8 @@ def test_commands_and_programs_run(tmp_path, monkeypatch):
     with server:
         for language, code in blocks:
             print(code, file=sys.stderr)
+            # That client honours offline mode even for loopback. `connect` still refuses every other address.
+            monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", "InferenceClient" not in code)
             outcomes |= (run_shell if language == "sh" else run_python)(server.started_for(code))
     assert sum(skipped is None for skipped in outcomes.values()) >= 26
     never = [example for example, skipped in outcomes.items() if skipped == NEVER]

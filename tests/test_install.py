@@ -52,10 +52,8 @@ def test_main_job_from_another_project(route, bert_folder, tmp_path):
         (project / name).mkdir(parents=True)
         (project / name / "__init__.py").write_text("raise SystemExit('the user\\'s own package was imported')")
 
-    options = {
-        "cwd": project,
-        "env": {**os.environ, "PYTHONPATH": str(site), "BERTFUSE_CACHE": str(tmp_path / "cache")},
-    }
+    empty_cache = {"BERTFUSE_CACHE": str(tmp_path / "cache")} if route == "wheel" else {}  # compiling once will do
+    options = {"cwd": project, "env": {**os.environ, "PYTHONPATH": str(site), **empty_cache}}
     assert str(site) in run(sys.executable, "-c", "import pipeline.plugins.ops as ops; print(ops.__file__)", **options)
     for arguments in (
         ["export", bert_folder],

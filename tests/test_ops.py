@@ -11,8 +11,8 @@ from pipeline.passes.io.writing import model_bytes
 from pipeline.passes.lowering.reference import as_reference
 from pipeline.plugins import ops
 from pipeline.plugins.architecture import Architecture
+from pipeline.plugins.constants import LAYOUT_HEADER
 from pipeline.plugins.dtypes import FLOAT8, FLOAT16, FLOAT32, dtype_of
-from pipeline.plugins.kernels.constants import LAYOUT_HEADER
 from pipeline.plugins.launches import plan_of, tokens
 from pipeline.plugins.ops.traits import Attribute, Holds, Op, Reads, holding
 from pipeline.plugins.plan import Expr, Launch

@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import openai
 import psutil
 import pytest
 
@@ -235,6 +234,7 @@ def replicas_of(process):
 
 
 def test_ray_serve_outlives_a_killed_replica(path, wanted):
+    openai = pytest.importorskip("openai")
     pytest.importorskip("ray.serve")
     with (
         tempfile.TemporaryDirectory() as scratch,  # a short path, for Ray's sockets

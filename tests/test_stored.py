@@ -84,3 +84,26 @@ def test_text_record_answers_as_sentence_transformers_did(archive, tmp_path):
             for name, answers in by_name.items():
                 for found, wanted in zip(model.run(saved["texts"], prompt_name=name or None), answers, strict=True):
                     np.testing.assert_allclose(*found.values(), wanted, atol=1e-4)
+
+
+@pytest.fixture
+def windowed(tmp_path):
+    """Manifest 3: a model with a window that pools its first token, with its export."""
+    if platform.machine() != "x86_64":
+        pytest.skip("the stored plugin library is for x86-64")
+    shutil.unpack_archive(Path(__file__).with_name("stored") / "engine/manifest-3.tar.xz", tmp_path, filter="data")
+    return tmp_path / "engine"
+
+
+def test_engine_that_needs_a_real_token_near_its_first_validates(windowed):
+    assert list(Manifest.load(windowed).signature.real_within) == [4, 0]
+    validate(windowed, None, None)
+
+
+@pytest.mark.gpu
+def test_row_whose_first_token_sees_only_padding_is_refused_in_gpu_tensors_too(windowed, torch):
+    if Manifest.load(windowed).arch != cuda.device_at(0).arch:
+        pytest.skip("the stored engine is for another GPU")
+    mask = (torch.arange(16, device="cuda") >= 4).long()[None]
+    with pipeline.Session(windowed) as session, pytest.raises(pipeline.BertfuseError, match="pad on the right"):
+        session.run({"input_ids": mask, "attention_mask": mask})

@@ -100,7 +100,8 @@ def _loop(nodes: list[gs.Node], name: str, opset: int) -> list[gs.Node]:
 def in_blocks(model: Model) -> Model:
     """A copy in standard nodes, of a model in FP32. Attention that is spelled in any other way stays whole."""
     graph = (model := model.expanded()).graph
-    outputs, replaced, nodes = {tensor.name for tensor in graph.outputs}, {}, []
+    outputs, nodes = {tensor.name for tensor in graph.outputs}, []
+    replaced: dict[int, list[gs.Node]] = {}
     for index, softmax in enumerate(graph.nodes):
         if softmax.op != "Softmax":
             continue

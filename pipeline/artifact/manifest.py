@@ -12,7 +12,7 @@ from pipeline.plugins.dtypes import PRECISIONS
 from pipeline.plugins.errors import BertfuseError, require_format
 from pipeline.settings import DEFAULT_SEQUENCE
 
-FORMAT = 2
+FORMAT = 3
 NAME = "manifest.json"
 LOWERED = "lowered.onnx"
 COPIER = "copier.cubin"

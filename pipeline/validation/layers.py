@@ -9,8 +9,8 @@ from polygraphy.logger import G_LOGGER
 from pipeline.passes.ir.graph import is_output, made_by, original_name
 from pipeline.passes.ir.model import Model
 from pipeline.plugins import ops
+from pipeline.plugins.constants import LAYOUT_HEADER
 from pipeline.plugins.dtypes import Arrays
-from pipeline.plugins.kernels.constants import LAYOUT_HEADER
 from pipeline.plugins.ops.norms import KINDS
 from pipeline.validation.feeds import Feed
 from pipeline.validation.judge import Verdict, judge

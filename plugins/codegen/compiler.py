@@ -84,7 +84,8 @@ def job_of(launch: Launch, target: Architecture) -> str:
 
 @functools.cache
 def _toolchain() -> str:
-    sources = [*(_HERE / name for name in _WORKER_SOURCES), *sorted((_HERE.parent / "kernels").rglob("*.py"))]
+    kernels = [_HERE.parent / "constants.py", *sorted((_HERE.parent / "kernels").rglob("*.py"))]
+    sources = [*(_HERE / name for name in _WORKER_SOURCES), *kernels]
     return cache.key_of(importlib.metadata.version("triton"), *(source.read_bytes() for source in sources))
 
 

@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from pipeline.plugins.kernels.constants import FEWEST_SLOTS, ROW_BYTES, WGMMA_ROWS
+from pipeline.plugins.constants import FEWEST_SLOTS, ROW_BYTES, WGMMA_ROWS
 from pipeline.plugins.plan import PtxName, ceil_div, next_power_of_two
 
 

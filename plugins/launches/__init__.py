@@ -8,8 +8,8 @@ import onnx_graphsurgeon as gs
 
 from pipeline.plugins import ops
 from pipeline.plugins.architecture import Architecture
+from pipeline.plugins.constants import LAYOUT_HEADER
 from pipeline.plugins.dtypes import dtype_of
-from pipeline.plugins.kernels.constants import LAYOUT_HEADER
 from pipeline.plugins.launches import tiles, tokens
 from pipeline.plugins.launches.call import Call
 from pipeline.plugins.launches.parts import parts_of

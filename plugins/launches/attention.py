@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from pipeline.plugins.architecture import Architecture
+from pipeline.plugins.constants import GROUP_TOKENS, ROW_BYTES
 from pipeline.plugins.dtypes import FLOAT16
 from pipeline.plugins.kernels.configs import AttentionParts, Sm90Attention, Tile, TileAttention
-from pipeline.plugins.kernels.constants import GROUP_TOKENS, ROW_BYTES
 from pipeline.plugins.launches import gemm, sm90_gemm
 from pipeline.plugins.launches.call import Call, only
 from pipeline.plugins.launches.epilogue import epilogue_of, linear_operands
@@ -102,7 +102,7 @@ def _portable_tiles(call: Call, parts: AttentionParts) -> tuple[PortableTile, Po
         small = PortableTile(64, 64)
     elif call.target.is_hopper and not parts.prepares_keys:
         small = PortableTile(64, 64, warps=block // 32)
-        return small, small if has_window or block > 128 else PortableTile(128, 64, warps=8, stages=3)
+        return small, small if has_window else PortableTile(128, 64, warps=8, stages=3 if block == 128 else 2)
     else:
         small = PortableTile(64, 32) if block == 128 else PortableTile(32, 32, warps=8)
     return small, small

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from pipeline.plugins.constants import FEWEST_SLOTS
 from pipeline.plugins.dtypes import FLOAT32, INT8
 from pipeline.plugins.kernels.configs import Epilogue, Tile
-from pipeline.plugins.kernels.constants import FEWEST_SLOTS
 from pipeline.plugins.launches import sm90_gemm, tokens
 from pipeline.plugins.launches.call import Call, only
 from pipeline.plugins.launches.epilogue import epilogue_of, linear_operands

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import onnx_graphsurgeon as gs
 
 from pipeline.plugins import ops
+from pipeline.plugins.constants import MOST_SLOTS
 from pipeline.plugins.dtypes import FLOAT32
-from pipeline.plugins.kernels.constants import MOST_SLOTS
 from pipeline.plugins.plan import Buffer
 
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from pipeline.plugins.architecture import Architecture
+from pipeline.plugins.constants import FEWEST_SLOTS, MOST_SLOTS
 from pipeline.plugins.dtypes import FLOAT32
 from pipeline.plugins.kernels.configs import Epilogue, Tile
-from pipeline.plugins.kernels.constants import FEWEST_SLOTS, MOST_SLOTS
 from pipeline.plugins.plan import ceil_div
 
 H100_PROCESSORS = 132  # tiles are chosen for so many multiprocessors

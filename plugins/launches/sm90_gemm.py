@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from pipeline.plugins.constants import RING_BARRIER_BYTES, ROW_BYTES, WGMMA_ROWS
 from pipeline.plugins.kernels.configs import Epilogue, Sm90Gemm, Tile
-from pipeline.plugins.kernels.constants import RING_BARRIER_BYTES, ROW_BYTES, WGMMA_ROWS
 from pipeline.plugins.launches.call import Call
 from pipeline.plugins.launches.epilogue import linear_operands, residual_operands
 from pipeline.plugins.launches.problem import Problem

@@ -5,8 +5,8 @@ A GEMM's own time would mislead: its tile also decides how early the next kernel
 
 from dataclasses import dataclass
 
+from pipeline.plugins.constants import WGMMA_ROWS
 from pipeline.plugins.kernels.configs import Tile
-from pipeline.plugins.kernels.constants import WGMMA_ROWS
 from pipeline.plugins.launches.problem import H100_PROCESSORS, Problem, slots_for
 from pipeline.plugins.plan import ceil_div
 

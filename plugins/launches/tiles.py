@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pipeline.plugins.codegen.warpgroups import aligned
+from pipeline.plugins.constants import WGMMA_ROWS
 from pipeline.plugins.kernels.configs import Tile
-from pipeline.plugins.kernels.constants import WGMMA_ROWS
 from pipeline.plugins.launches.problem import H100_PROCESSORS, Problem
 from pipeline.plugins.launches.tile_model import TileModel
 from pipeline.plugins.plan import ceil_div, next_power_of_two

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pipeline.plugins.kernels.constants import GROUP_TOKENS
+from pipeline.plugins.constants import GROUP_TOKENS
 from pipeline.plugins.launches.call import Call, only
 from pipeline.plugins.launches.problem import SLOTS
 from pipeline.plugins.ops.bodies import CHOICES

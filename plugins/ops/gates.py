@@ -6,7 +6,7 @@ every eight, so a value meets its gate in one thread, and the result lies as a p
 
 import numpy as np
 
-from pipeline.plugins.kernels.constants import GATE_BLOCK
+from pipeline.plugins.constants import GATE_BLOCK
 
 BLOCK = GATE_BLOCK  # a gated output's width is a multiple of this
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pipeline.plugins.kernels import constants
+from pipeline.plugins import constants
 from pipeline.plugins.kernels.common.hardware import fast_tanh, square_up_to_one, tanh
 
 GELU_UNIT = tl.constexpr(50**-0.5)

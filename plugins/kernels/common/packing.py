@@ -22,7 +22,7 @@ Where the layout is None, tokens are in their padded places.
 import triton
 import triton.language as tl
 
-from pipeline.plugins.kernels import constants
+from pipeline.plugins import constants
 from pipeline.plugins.kernels.common.hardware import await_inputs
 
 START = tl.constexpr(0)

@@ -8,7 +8,7 @@ no mean, the writer stores sums of zero, so readers need not know the kind of no
 import triton
 import triton.language as tl
 
-from pipeline.plugins.kernels import constants
+from pipeline.plugins import constants
 from pipeline.plugins.kernels.common.hardware import await_own_kernel
 from pipeline.plugins.kernels.common.packing import live_rows
 from pipeline.plugins.kernels.common.quantising import as_stored

@@ -14,7 +14,7 @@ GEMM is a configs.Sm90Gemm.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from pipeline.plugins.kernels import constants
+from pipeline.plugins import constants
 from pipeline.plugins.kernels.common.hardware import await_inputs
 from pipeline.plugins.kernels.common.packing import group_count, group_of, live_rows
 from pipeline.plugins.kernels.sm90 import ptx

@@ -7,7 +7,7 @@ They take plain addresses in shared memory, which Gluon's own buffers do not giv
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from pipeline.plugins.kernels import constants
+from pipeline.plugins import constants
 
 _WGMMA = {
     "fp16": ("k16.f32.f16.f16", ", 1, 1, 0, 0"),

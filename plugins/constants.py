@@ -1,10 +1,10 @@
-"""Numbers that both the kernels and their launches count on."""
+"""Numbers that kernels, launches and ops all count on."""
 
-# The layout of packed tokens: see common/packing.py.
+# The layout of packed tokens: see kernels/common/packing.py.
 LAYOUT_HEADER = 8  # fields at the start of each sequence's record
 GROUP_TOKENS = 128  # the most in a group of sequences
 
-# Slots for a row's partial statistics: see common/statistics.py.
+# Slots for a row's partial statistics: see kernels/common/statistics.py.
 FEWEST_SLOTS = 8  # so few lie side by side in memory, and fit in registers beside an accumulator
 MOST_SLOTS = 32
 
