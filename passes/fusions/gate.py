@@ -43,7 +43,11 @@ def _columns(path: Path, probe: Probe) -> np.ndarray:
     return probe.once(("columns", *map(id, results)), lambda: (learn(), results))[0]
 
 
-@rule(var("activated", producer) * var("linear", producer))
+def _is_computed(tensor: gs.Tensor) -> bool:
+    return producer(tensor) is not None
+
+
+@rule(var("activated", _is_computed) * var("linear", _is_computed))
 def gate(
     activated: gs.Tensor, linear: gs.Tensor, y: gs.Variable, graph: gs.Graph, probe: Probe, ledger: Ledger
 ) -> gs.Node:

@@ -83,10 +83,12 @@ def rotation_of(still: Term, turning: list[Term], tables: list[np.ndarray], scal
     unturned, pairs = np.flatnonzero(still.gains), dict[tuple[int, ...], list[int]]()
     require(not gains[:, unturned].any() and len(unturned) % 2 == 0, NOT_A_ROTATION)
     require((still.gains[unturned] == scale).all(), NOT_A_ROTATION)
-    terms_of = {}  # of each channel: the one that reads the pair's first column, and the one that reads its second
-    for channel in np.flatnonzero(still.gains == 0):
-        terms_of[channel] = sorted(np.flatnonzero(gains[:, channel]), key=lambda term: columns[term, 0, channel])
-        pairs.setdefault(tuple(columns[terms_of[channel], 0, channel]), []).append(int(channel))
+    # Each channel's terms: the one that reads the pair's first column, and the one that reads its second.
+    terms_of: dict[int, list[int]] = {}
+    for channel in np.flatnonzero(still.gains == 0).tolist():
+        terms = np.flatnonzero(gains[:, channel]).tolist()
+        terms_of[channel] = sorted(terms, key=lambda term: columns[term, 0, channel])
+        pairs.setdefault(tuple(columns[terms_of[channel], 0, channel]), []).append(channel)
     require(all(len(read) == len(written) == 2 for read, written in pairs.items()), NOT_A_ROTATION)
 
     def coefficients(channel: int) -> np.ndarray:
