@@ -37,7 +37,9 @@ def _judged_at_real_tokens(artifact: Artifact) -> Sequence[str]:
     The kernels give it another value than the export does, even in an engine that computes padding.
     """
     graph, signature = artifact.model.graph, artifact.signature
-    attentions = (Attention.of(node) for node in ops.plugins_in(graph) if ops.of(node).attends)
+    nodes = (node for node in ops.plugins_in(graph) if ops.of(node).attends)
+    # The width does not matter here, and a node that writes 8 bits declares none.
+    attentions = (Attention.described(ops.operands(node), node.attrs, width=0) for node in nodes)
     if signature.unpadded or not artifact.manifest or not any(a.has_reach or a.has_position_terms for a in attentions):
         return signature.unpadded
     lengths = {tensor.name: tensor.shape[1] for tensor in graph.outputs if len(tensor.shape or ()) > 1}
