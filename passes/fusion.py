@@ -28,6 +28,7 @@ RECORD = "bertfuse.fusion"  # the metadata key of what `fuse` did
 LEFTOVERS = ("Softmax", "Attention", "LayerNormalization", "RMSNormalization", "Sqrt")
 
 _STAGES = [
+    [canonical.unshifted_layer_norm],
     fc.RULES,
     gate.RULES,
     norms.RMS_RULES,

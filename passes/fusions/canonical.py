@@ -5,7 +5,7 @@ import math
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from pipeline.passes.ir.graph import has_one_reader, is_output, readers
+from pipeline.passes.ir.graph import is_output, readers
 from pipeline.passes.ir.match import Pattern, any_of, const, is_constant, number, op, scalar, var
 from pipeline.passes.ir.rewrite import feeding, require, rule
 from pipeline.passes.ir.weights import Ledger
@@ -82,10 +82,7 @@ _gain = _inverse * const("gamma")
 _scaled = (_centred / _deviation | _centred * _inverse) * const("gamma") | _centred * _gain
 
 
-@rule(
-    _scaled + const("beta") | _scaled | x * _gain + (const("beta") - mean_of(x).named("mean") * _gain)  # TensorFlow's
-)
-def layer_norm(
+def _layer_norm(
     x: gs.Tensor,
     mean: gs.Node,
     variance: gs.Node,
@@ -93,17 +90,19 @@ def layer_norm(
     epsilon: gs.Constant,
     gamma: gs.Constant,
     beta: gs.Constant | None,
-    y: gs.Variable,
-    graph: gs.Graph,
     probe: Probe,
     ledger: Ledger,
 ) -> gs.Node:
     require_last_axis(x, [mean, variance, rest or mean], probe)
     shape = probe.samples[0].shape(x)
-    is_shifted = has_one_reader(graph, y) and any(n.op == "Add" and any(map(is_constant, n.inputs)) for n in y.outputs)
-    require(beta is not None or not is_shifted, "its shift is still to come")
     inputs = [x, ledger.vector(gamma, shape, "scale"), *([] if beta is None else [ledger.vector(beta, shape, "shift")])]
     return gs.Node("LayerNormalization", attrs={"axis": -1, "epsilon": float(epsilon.values.item())}, inputs=inputs)
+
+
+_tensorflows = x * _gain + (const("beta") - mean_of(x).named("mean") * _gain)
+layer_norm = rule(_scaled + const("beta") | _tensorflows)(_layer_norm)
+# This also fits the start of a norm with a shift, so it runs once RULES have found all of those.
+unshifted_layer_norm = rule(_scaled)(_layer_norm)
 
 
 _negative = op.Less(x | op.Cast(x).named("cast"), number(0))
