@@ -139,6 +139,7 @@ def test_commands_and_programs_run(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(socket.socket, "connect", connect)
     blocks = [block for page in PAGES for block in blocks_of(page)]
     for name in {DEFAULT_MODEL, *(name for _, code in blocks for name in HUB_NAME.findall(code))}:
