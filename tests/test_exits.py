@@ -33,7 +33,7 @@ def started(folder, *arguments, **options):
 
 
 def wait_until(condition, process):
-    deadline = time.monotonic() + 240
+    deadline = time.monotonic() + 600  # Ray takes minutes to start on two busy cores
     while not (found := condition()):
         assert process.poll() is None and time.monotonic() < deadline
         time.sleep(0.02)
