@@ -10,7 +10,7 @@ import pytest
 from pipeline import BertfuseError
 from pipeline.passes import lowering
 from pipeline.plugins.architecture import Architecture
-from pipeline.plugins.codegen import assembler, compiler, parameters, warpgroups
+from pipeline.plugins.codegen import assembler, compiler, parameters, sources, warpgroups
 from pipeline.plugins.dtypes import FLOAT16
 from pipeline.plugins.launches import plan_of
 from tests.graphs import encoder, feeds_for, lowered_for
@@ -40,8 +40,6 @@ PTX = f"""
 
 def test_each_warpgroup_gets_its_own_threads_barrier_and_shared_memory():
     spread = warpgroups.spread(PTX, 3, 2, 1500)
-    assert warpgroups.is_spread(spread)
-    assert not warpgroups.is_spread(PTX)
     expected = [".reqntid 384", ".reqnctapercluster 2", "%warpgroup, 2048,", "%r1, %own_tid;", "%r2, %own_smem;"]
     assert [text for text in [*expected, "bar.sync %warpgroup, 128;", "bar.sync 15;"] if text not in spread] == []
 
@@ -96,6 +94,24 @@ def test_other_parameters_are_refused(old, new):
 @pytest.mark.parametrize("capability", [80, 86, 87, 89, 90, 100, 103, 120, 121])
 def test_every_architecture_has_an_assembler_from_cuda_12(capability):
     assert assembler.assembler_for(capability).version[0] == 12
+
+
+def test_a_kernel_is_keyed_by_the_modules_that_it_imports(tmp_path):
+    files = {
+        "pipeline/gemm.py": "import triton\nfrom pipeline import constants\nfrom pipeline.steps.sums import add",
+        "pipeline/constants.py": "import pipeline.gemm",
+        "pipeline/steps/sums.py": "def add():\n    from . import waits\n    from ..sizes import ROWS",
+        "pipeline/steps/__init__.py": "",
+        "pipeline/steps/waits.py": "",
+        "pipeline/sizes.py": "",
+    }
+    (tmp_path / "pipeline/steps").mkdir(parents=True)
+    for name, text in {**files, "pipeline/steps/unused.py": ""}.items():
+        (tmp_path / name).write_text(text)
+    assert sources.imported_by("pipeline.gemm", tmp_path) == sorted(tmp_path / name for name in files)
+    real = {file.stem for file in sources.imported_by("pipeline.plugins.kernels.portable.gemm")}
+    assert {"gemm", "statistics", "constants"} <= real
+    assert not {"ptx", "attention"} & real
 
 
 def last_launch(op, arch, **attributes):

@@ -18,6 +18,7 @@ import numpy as np
 
 from pipeline.plugins import cache
 from pipeline.plugins.architecture import Architecture
+from pipeline.plugins.codegen import sources
 from pipeline.plugins.codegen.assembler import assembler_for
 from pipeline.plugins.dtypes import SPELLINGS
 from pipeline.plugins.errors import BertfuseError
@@ -83,14 +84,19 @@ def job_of(launch: Launch, target: Architecture) -> str:
 
 
 @functools.cache
-def _toolchain() -> str:
-    kernels = [_HERE.parent / "constants.py", *sorted((_HERE.parent / "kernels").rglob("*.py"))]
-    sources = [*(_HERE / name for name in _WORKER_SOURCES), *kernels]
-    return cache.key_of(importlib.metadata.version("triton"), *(source.read_bytes() for source in sources))
+def _toolchain(kernel: str) -> str:
+    """Changes with Triton, the worker, and the modules that this kernel is made of."""
+    modules = sources.imported_by(f"pipeline.plugins.kernels.{kernel.rpartition('.')[0]}")
+    files = [*(_HERE / name for name in _WORKER_SOURCES), *modules]
+    return cache.key_of(importlib.metadata.version("triton"), *(file.read_bytes() for file in files))
+
+
+def _key_of(job: str) -> str:
+    return cache.key_of(_toolchain(json.loads(job)["kernel"]), job)
 
 
 def _cached(job: str) -> Binary | None:
-    if (entry := cache.fetch(cache.key_of(_toolchain(), job))) is None:
+    if (entry := cache.fetch(_key_of(job))) is None:
         return None
     header, cubin = entry.split(b"\n", 1)
     return Binary(cubin, **json.loads(header))
@@ -100,7 +106,6 @@ def _work(jobs: "queue.SimpleQueue[str]", advance: Callable[[], None]) -> None:
     # Not multiprocessing: that would import the caller's main module again, and inherit TRITON_INTERPRET.
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
     environment["TRITON_DEFAULT_FP_FUSION"] = "1"
-    environment["TRITON_ALWAYS_COMPILE"] = "1"  # its own cache would hand over a damaged entry
     for name in ("PTXAS_OPTIONS", "DISABLE_PTXAS_OPT"):  # these would change binaries, but not their keys
         environment.pop(name, None)
     environment["PYTHONPATH"] = os.pathsep.join([str(_HERE.parents[2]), *filter(None, sys.path)])
@@ -113,7 +118,7 @@ def _work(jobs: "queue.SimpleQueue[str]", advance: Callable[[], None]) -> None:
                 job = jobs.get_nowait()
             except queue.Empty:
                 return
-            print(cache.key_of(_toolchain(), job), job, file=worker.stdin, flush=True)
+            print(_key_of(job), job, file=worker.stdin, flush=True)
             if failure := json.loads(worker.stdout.readline() or '"the compiler process died"'):
                 raise BertfuseError(f"Triton could not compile the kernel {json.loads(job)['kernel']}:\n{failure}")
             advance()

@@ -7,10 +7,11 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import triton
+from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.experimental.gluon import language as gl
@@ -44,20 +45,33 @@ def _laid_out(kind: str) -> str:
     return f"{kind[:-1]},{gl.NVMMASharedLayout(swizzle, 8 * itemsize, len(block))!r}>"
 
 
-def _spreading(groups: int, cluster: int) -> Callable[..., object]:
-    def hook(backend: object = None, stages: dict | None = None, *_: object) -> tuple[str, str]:
-        if stages:
-            make = stages["ptx"]
-            stages["ptx"] = lambda ir, facts: warpgroups.spread(make(ir, facts), groups, cluster, facts["shared"])
-        return "", ""  # Triton also asks for an addition to its cache's key
-
-    return hook
-
-
 def _use_assembler(capability: int) -> None:
     path = assembler_for(capability).path
     triton.knobs.nvidia.ptxas = triton.knobs.nvidia.ptxas_blackwell = path
     require_of_triton(get_ptxas(capability).path == path, "use the ptxas that it is given")
+
+
+def _lowered(source: Any, job: dict[str, Any]) -> tuple[str, bytes, SimpleNamespace]:
+    """The PTX, the binary and Triton's facts about them.
+
+    These are the stages of `triton.compile`. That would also hash all of Triton's library in each process, and write
+    every stage's result to a cache that nothing reads.
+    """
+    target = GPUTarget("cuda", job["capability"], 32)
+    backend = triton.compiler.make_backend(target)
+    options, context = backend.parse_options(job["options"]), ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    stages: dict[str, Any] = {}
+    backend.add_stages(stages, options, source.language)
+    assemble, facts = stages.pop("cubin"), {"target": target, **vars(options)}
+    hooks = backend.get_codegen_implementation(options), backend.get_module_map()
+    code = source.make_ir(target, options, *hooks, context)
+    for stage in stages.values():
+        code = stage(code, facts)
+    if job["warpgroups"] > 1:
+        code = warpgroups.spread(code, job["warpgroups"], job["cluster"], facts["shared"])
+    return code, assemble(code, facts), SimpleNamespace(**facts)
 
 
 def compile_job(line: str) -> bytes:
@@ -74,10 +88,7 @@ def compile_job(line: str) -> bytes:
     else:
         source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
     _use_assembler(job["capability"])
-    triton.knobs.runtime.add_stages_inspection_hook = _spreading(groups, job["cluster"]) if groups > 1 else None
-    compiled = triton.compile(source, GPUTarget("cuda", job["capability"], 32), job["options"])
-    metadata, ptx = compiled.metadata, compiled.asm["ptx"]
-    require_of_triton(groups == 1 or warpgroups.is_spread(ptx), "let the PTX of a kernel be edited")
+    ptx, cubin, metadata = _lowered(source, job)
     require_of_triton(
         not metadata.global_scratch_size and not metadata.profile_scratch_size, "do without scratch memory"
     )
@@ -93,7 +104,7 @@ def compile_job(line: str) -> bytes:
             for descriptor in metadata.tensordesc_meta or []
         ],
     }
-    return json.dumps(header).encode() + b"\n" + compiled.asm["cubin"]
+    return json.dumps(header).encode() + b"\n" + cubin
 
 
 def main() -> None:

@@ -59,7 +59,3 @@ def spread(ptx: str, warpgroups: int, cluster: int, shared_bytes: int) -> str:
     directives += f".reqnctapercluster {cluster}\n" * (cluster > 1)
     prologue = _PROLOGUE.format(shared_bytes=aligned(shared_bytes))
     return f"{head}.reqntid {128 * warpgroups}{directives}{{{prologue}{body}"
-
-
-def is_spread(ptx: str) -> bool:
-    return "%own_tid" in ptx
