@@ -7,9 +7,9 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 results = json.loads(Path(sys.argv[1]).read_text())
-cases = results["cases"]
+cases = {case: times for case, times in results["cases"].items() if "library" in times}
 names = {"library": "cuBLASLt + cuDNN or FlashAttention, unpadded, in a CUDA graph"}
-rivals = [name for name in next(iter(cases.values())) if name != "bertfuse"]
+rivals = [name for name in next(iter(cases.values())) if not name.startswith("bertfuse")]
 figure = Figure(figsize=(8, 1.6 + 0.22 * len(cases) * len(rivals)), dpi=110, layout="constrained")
 axes, height = figure.subplots(), 0.8 / len(rivals)
 for index, rival in enumerate(rivals):

@@ -1,4 +1,4 @@
-"""The fastest BERT encoder that stock libraries give, and the same model under torch.compile.
+"""The fastest BERT encoder that stock libraries give, and HuggingFace's encoders under torch.compile.
 
 Both run in one CUDA graph and skip the embeddings and the head, which favours them.
 """
@@ -147,15 +147,20 @@ def library(model: torch.nn.Module, ids: torch.Tensor, mask: torch.Tensor, fp8: 
 
 @torch.no_grad()
 def compiled(model: torch.nn.Module, ids: torch.Tensor, mask: torch.Tensor) -> float:
-    """HuggingFace's own layers, padded."""
+    """HuggingFace's own layers, padded. Masks and tables of positions are made once, outside the timed part."""
+    layers = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    calls: list[tuple] = []
+    hooks = [layer.register_forward_pre_hook(lambda *call: calls.append(call), with_kwargs=True) for layer in layers]
+    model(input_ids=ids, attention_mask=mask)
+    for hook in hooks:
+        hook.remove()
     torch.compiler.reset()
-    run_layer = torch.compile(lambda layer, x, keys: layer(x, keys), dynamic=False)
-    embedded = model.embeddings(input_ids=ids)
-    keys = None if mask.all() else mask.bool()[:, None, None].repeat(1, 1, mask.shape[1], 1)
+    run_layer = torch.compile(lambda layer, *operands, **options: layer(*operands, **options), dynamic=False)
 
     def forward() -> None:
-        x = embedded
-        for layer in model.encoder.layer:
-            x = run_layer(layer, x, keys)
+        x = calls[0][1][0]
+        for layer, operands, options in calls:
+            result = run_layer(layer, x, *operands[1:], **options)
+            x = result[0] if isinstance(result, tuple) else result
 
     return replayed(forward)
