@@ -16,7 +16,6 @@ from pipeline.passes.lowering.quantisation import Quantisation
 from pipeline.plugins import ops
 from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.dtypes import EIGHT_BITS, PRECISIONS
-from pipeline.plugins.launches import tiles
 from pipeline.plugins.launches.attaching import attach_kernels
 from pipeline.plugins.native import host, library
 from pipeline.plugins.ops.attention import rotary_table
@@ -223,7 +222,7 @@ def open_library(folder):
     return host.Library(folder / library.NAME)
 
 
-def on_gpu(model, plugins, batch, sequence, precision="fp16", features=None, feeds=None, choose=tiles.fastest):
+def on_gpu(model, plugins, batch, sequence, precision="fp16", features=None, feeds=None, choose=lambda *_: None):
     """An executor of the compiled plugins. `features` selects an older GPU's kernels."""
     device = cuda.device_at(0)
     here = Architecture.named(device.arch)

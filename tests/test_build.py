@@ -35,6 +35,7 @@ from pipeline.plugins.codegen.compiler import compile_all, job_of
 from pipeline.plugins.codegen.warpgroups import aligned
 from pipeline.plugins.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from pipeline.plugins.launches import plan_of
+from pipeline.plugins.launches.attaching import plans_of
 from pipeline.settings import Settings
 from pipeline.stages.build import build, build_into, engine_folder
 from pipeline.stages.validate import validate
@@ -64,7 +65,8 @@ def dumped(binary, folder, option):
 )
 def test_bert_base_compiles_to_tensor_core_code_within_shared_memory(arch, instructions, tmp_path):
     graph, target = lowering.lower(encoder(768, 12, layers=2), FLOAT16).model.graph, Architecture.named(arch)
-    launches = {node.name: plan_of(node, target, 32, 512).launches for node in graph.nodes}
+    plans = plans_of(graph.nodes, target, 32, 512)
+    launches = {node.name: plan.launches for node, plan in zip(graph.nodes, plans, strict=True)}
     binaries = compile_all(job_of(launch, target) for each in launches.values() for launch in each)
     assert max(binary.shared_bytes for binary in binaries.values()) <= target.shared_bytes
     widest = launches[next(node.name for node in graph.nodes if node.op == "NormFC")][-1]

@@ -48,7 +48,7 @@ def id_of(shape):
     return "-".join(str(int(each)) for each in shape)
 
 
-def traced_in_fp8(model, library, largest, features=None, choose=tiles.fastest):
+def traced_in_fp8(model, library, largest, features=None, choose=lambda *_: None):
     """The check of each node, and an executor that gives every node's result."""
     device, stepwise = cuda.device_at(0), Stepwise(lowered_for(model, "fp8", EXAMPLES))
     here, graph = Architecture.named(device.arch), stepwise.traced.graph

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 from pipeline import BertfuseError, files
 from pipeline.commands.cli import app
 from pipeline.plugins import cache
-from pipeline.plugins.launches.tiles import fastest, key_of
+from pipeline.plugins.launches.tiles import key_of
 from pipeline.settings import Settings
 from pipeline.stages.build import engine_folder
 from pipeline.stages.export import export
@@ -202,8 +202,7 @@ def test_damaged_timing_entry_counts_as_missing_and_spoils_no_other(tmp_path, en
     path.write_text(json.dumps({"format": 1, "winners": winners}))
     timings = TimingCache(path, tuning=False)
     assert timings.winner(problem, 192) is None
-    assert timings.choose(problem, 192) == fastest(problem, 192)
-    assert timings.choose(problem, 128).n == 256
+    assert timings.winner(problem, 128).n == 256
 
 
 def test_our_own_timing_cache_starts_afresh_if_damaged_but_a_newer_one_is_kept(own_cache):

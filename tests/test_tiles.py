@@ -5,12 +5,16 @@ import json
 import pytest
 
 from pipeline import BertfuseError
+from pipeline.passes import lowering
 from pipeline.plugins.architecture import Architecture
+from pipeline.plugins.codegen.compiler import job_of
 from pipeline.plugins.dtypes import FLOAT8, FLOAT16
 from pipeline.plugins.kernels.configs import Epilogue
-from pipeline.plugins.launches import tiles
+from pipeline.plugins.launches import gemm, plan_of, tiles
+from pipeline.plugins.launches.attaching import plans_of
 from pipeline.plugins.launches.problem import Problem
 from pipeline.stages.tuning import TimingCache
+from tests.graphs import Builder
 
 
 def problem_of(n, k, arch="sm_90", **epilogue):
@@ -24,8 +28,8 @@ def test_timing_cache_chooses_tiles_without_a_gpu(tmp_path):
     timings = TimingCache(path, tuning=True)
     timings.winners[tiles.key_of(problem, 128)] = "128x256x64/1"
     timings.save()
-    assert TimingCache(path, tuning=False).choose(problem, 128).n == 256
-    assert TimingCache(path, tuning=False).choose(problem, 192) == tiles.fastest(problem, 192)
+    assert TimingCache(path, tuning=False).winner(problem, 128).n == 256
+    assert TimingCache(path, tuning=False).winner(problem, 192) is None
     path.write_text("someone else's file")
     with pytest.raises(BertfuseError, match="not a bertfuse timing cache"):
         TimingCache(path, tuning=True)
@@ -41,7 +45,7 @@ def test_timing_cache_chooses_tiles_without_a_gpu(tmp_path):
 )
 def test_entries_as_format_1_spells_them(key, label, epilogue, rows, shape, tmp_path):
     (path := tmp_path / "timings.json").write_text(json.dumps({"format": 1, "winners": {key: label}}))
-    tile = TimingCache(path, tuning=False).choose(problem_of(768, 768, **epilogue), rows)
+    tile = TimingCache(path, tuning=False).winner(problem_of(768, 768, **epilogue), rows)
     assert (tile.m, tile.n, tile.split_k, tile.cluster_m, tile.ping_pong) == shape
 
 
@@ -56,3 +60,42 @@ def test_shipped_winners_are_chosen_in_16_bits_only(key, label):
     problem = problem_of(n, k, adds_skip=n <= k)
     assert {tiles.label_of(tiles.fastest(problem, count)) for count in (rows - 63, rows)} == {label}
     assert tiles.winner_among(tiles.WINNERS, problem_of(n, k, adds_skip=True, copy_type=FLOAT8), rows) is None
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    b = Builder()
+    x, mask = b.embedding(384), b.input("attention_mask")
+    for _ in range(4):
+        x = b.layer(x, 2, mask)  # heads too wide to run inside their projection
+    return lowering.lower(b.model(hidden=x), FLOAT16).model.graph.nodes
+
+
+def gemms_at(rows, plans):
+    """The problem and tile of each GEMM that runs."""
+    launches = [each for plan in plans for each in plan.launches if each.kernel == "sm90.gemm.gemm"]
+    for record in (each.arguments["GEMM"] for each in launches if each.when.evaluate([(rows // 64, 64)], 132)):
+        kind = {"adds_skip": record.epilogue.adds_skip, "activation": record.epilogue.activation}
+        yield problem_of(record.n, record.k, **kind), record.tile
+
+
+def test_an_engine_has_far_fewer_kernels_than_fastest_tiles_and_loses_little(nodes):
+    target = Architecture.named("sm_90")
+    every, few = [plan_of(node, target, 128, 64) for node in nodes], plans_of(nodes, target, 128, 64)
+    counts = [len({job_of(each, target) for plan in plans for each in plan.launches}) for plans in (every, few)]
+    assert counts[1] < 0.7 * counts[0]
+    for rows in (rows for rows in gemm.BOUNDS if rows <= 8192):
+        times = [[tiles.microseconds(*each, rows) for each in gemms_at(rows, plans)] for plans in (every, few)]
+        assert len(times[0]) == len(times[1]) == 16
+        assert sum(times[1]) <= sum(times[0]) * (1.005 if rows in (128, 384, 512, 4096) else 1.02)
+
+
+def test_winners_keep_their_kernels_even_where_the_model_finds_them_slow(nodes):
+    def slowest(problem, rows):
+        return tiles.ranked(problem, rows)[-1] if rows == 448 else None
+
+    plans = plans_of(nodes, Architecture.named("sm_90"), 16, 64, slowest)
+    found = [(tiles.label_of(tile), tiles.label_of(slowest(problem, 448))) for problem, tile in gemms_at(448, plans)]
+    assert len(found) == 16
+    assert [label for label, wanted in found if label != wanted] == []
+    assert "64x32x128/4" in {tiles.label_of(tile) for _, tile in gemms_at(64, plans)}  # a shipped winner

@@ -4,6 +4,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -126,13 +127,15 @@ def build_into(folder: Path, fused: Model, reference: Path | None, settings: Set
     largest = max(batch for batch, _ in profiles), max(sequence for _, sequence in profiles)
     say(f"Building the engine in {settings.precision.upper()} for {target.name}...")
 
-    with progress_bar() as show:
+    with progress_bar() as show, ThreadPoolExecutor(1) as meanwhile:
         if backend == RTX:
             lowered = lowering.lower_to_standard(fused, dtype)
         else:
-            (folder / library.NAME).write_bytes(library.build_library())
+            library.find_compiler()  # before calibrating, which takes a while
+            built_library = meanwhile.submit(library.build_library)
             choose = functools.partial(gemm_selection.choose_gemms, fused, settings, show)
             lowered = lowering.lower(fused, dtype, choose if settings.precision in EIGHT_BITS else None, plugin_config)
+            (folder / library.NAME).write_bytes(built_library.result())
             progress = functools.partial(show, "Compiling kernels")
             timings = tuning.TimingCache(
                 Path(settings.timing_cache_file) if settings.timing_cache_file else None, settings.tune
@@ -140,7 +143,7 @@ def build_into(folder: Path, fused: Model, reference: Path | None, settings: Set
             if settings.tune:
                 fullest = max(profiles, key=math.prod)
                 tuning.tune(timings, lowered.model.graph, target, fullest, host.Library(folder / library.NAME), show)
-            attach_kernels(lowered.model.graph, target, *largest, progress, timings.choose, tokens)
+            attach_kernels(lowered.model.graph, target, *largest, progress, timings.winner, tokens)
         model, version = lowered.model, None
         model.metadata.pop(SOURCE, None)
         tokenizer.move_to_folder(model.metadata, folder / manifest.TOKENIZER)

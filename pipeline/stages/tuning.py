@@ -63,9 +63,6 @@ class TimingCache:
     def winner(self, problem: Problem, rows: int) -> Tile | None:
         return tiles.winner_among(self.winners, problem, rows)
 
-    def choose(self, problem: Problem, rows: int) -> Tile:
-        return self.winner(problem, rows) or tiles.fastest(problem, rows)
-
 
 def _row_of_gemms(problem: Problem) -> gs.Graph:
     random = np.random.default_rng(0)

@@ -19,6 +19,7 @@ from pipeline.plugins.launches.tile_model import TileModel
 from pipeline.plugins.plan import ceil_div, next_power_of_two
 
 Choose = Callable[[Problem, int], Tile]
+Winner = Callable[[Problem, int], Tile | None]  # None leaves the choice open
 
 _H100 = tomllib.loads(Path(__file__).with_name("h100.toml").read_text(encoding="utf-8"))
 MODEL = TileModel(**_H100["model"])
@@ -129,14 +130,23 @@ def winner_among(winners: Mapping[str, str], problem: Problem, rows: int) -> Til
     return next((tile for tile in _sensible_tiles(problem, rows, SM90_SHAPES) if label_of(tile) == label), None)
 
 
+def shipped_winner(problem: Problem, rows: int) -> Tile | None:
+    return winner_among(WINNERS, problem, rows)
+
+
+def microseconds(problem: Problem, tile: Tile, rows: int) -> float:
+    """An estimate."""
+    return MODEL.microseconds(problem, tile, rows) if tile.sm90 else 1.0
+
+
 @functools.cache
 def ranked(problem: Problem, rows: int) -> list[Tile]:
     """The candidates, most promising first."""
     if not problem.suits_sm90:
         return [_portable_tile(problem, rows)]
     tiles = _sensible_tiles(problem, rows, _RANKED_SHAPES)
-    tiles.sort(key=lambda tile: MODEL.microseconds(problem, tile, rows))
-    winner = winner_among(WINNERS, problem, rows)
+    tiles.sort(key=lambda tile: microseconds(problem, tile, rows))
+    winner = shipped_winner(problem, rows)
     return [winner, *(tile for tile in tiles if tile != winner)] if winner else tiles
 
 
