@@ -22,8 +22,7 @@ from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.codegen.compiler import compile_all, job_of
 from pipeline.plugins.codegen.encoding import FIELDS
 from pipeline.plugins.dtypes import FLOAT16
-from pipeline.plugins.launches import plan_of
-from pipeline.plugins.launches.attaching import attach_kernels
+from pipeline.plugins.launches.attaching import attach_kernels, plans_of
 from pipeline.plugins.native import host, library
 from pipeline.runtime.blueprint import Blueprint
 from tests.graphs import Builder, open_library
@@ -136,7 +135,7 @@ def sanitized(every_op, tmp_path_factory):
 
     graph, cases = every_op.graph, []
     blueprint = Blueprint(open_library(folder), graph.nodes, graph.inputs)
-    plans = [plan_of(node, TARGET, *LARGEST) for node in lowered_with_every_op().graph.nodes]
+    plans = plans_of(lowered_with_every_op().graph.nodes, TARGET, *LARGEST)
     for shape in [(1, 1), (3, 31), LARGEST]:
         blueprint.descriptors["dims"]["sizes"] = blueprint.sizes((shape, shape))
         by_node = np.split(blueprint.descriptors, blueprint.starts[1:-1])

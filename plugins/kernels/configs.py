@@ -138,7 +138,6 @@ class Sm90Gemm:
     consumer_registers: int  # for each thread
     producer_registers: int
     early: bool  # whether an earlier plugin has waited for the weights and the layout, so that they may be read at once
-    upcoming_bytes: int  # of the next GEMM's weights, to prefetch
     evicts_x: bool  # whether L2 should give up x first, since nothing reads it again
     chunk: int  # columns that the epilogue finishes at a time
     staged_chunks: int = 0  # that can wait in shared memory for TMA. Without any, threads store their own values.

@@ -26,7 +26,6 @@ _REGISTERS = {1: _Registers(128, 216, 40), 2: _Registers(168, 240, 24), 3: _Regi
 def gemm_of(call: Call, tile: Tile, epilogue: Epilogue) -> Sm90Gemm:
     x, n = call.inputs["x"], call.inputs["kernel"].shape[0]
     assert isinstance(n, int)
-    upcoming = call.inputs.get("upcoming") if tile.split_k == 1 else None  # under split-K, prefetching delays the end
     return Sm90Gemm(
         n=n,
         k=x.width,
@@ -36,10 +35,21 @@ def gemm_of(call: Call, tile: Tile, epilogue: Epilogue) -> Sm90Gemm:
         consumer_registers=_REGISTERS[tile.consumers].consumer,
         producer_registers=_REGISTERS[tile.consumers].producer,
         early=call.early,
-        upcoming_bytes=upcoming.end.evaluate(()) if upcoming else 0,
         evicts_x="skip" in call.inputs and tile.m > WGMMA_ROWS,  # such an x is large, and no residual
         chunk=tile.widest_chunk,
     )
+
+
+def _upcoming(call: Call, tile: Tile) -> dict[str, Buffer | Expr | None]:
+    """The next GEMM's weights, to prefetch. Their size is not compiled in, so that all layers share kernels."""
+    if tile.split_k > 1:  # prefetching would delay the end
+        return {"upcoming": None, "upcoming_bytes": None}
+    own, upcoming = call.inputs["kernel"], call.inputs.get("upcoming")
+    # Only the address counts, so its type must not make a kernel of its own.
+    return {
+        "upcoming": replace(upcoming or own, dtype=own.dtype),
+        "upcoming_bytes": upcoming.end if upcoming else Expr.of(0),
+    }
 
 
 def main_loop_launch(kernel: str, call: Call, gemm: Sm90Gemm, blocks: Expr, arguments: dict[str, Any]) -> Launch:
@@ -49,7 +59,7 @@ def main_loop_launch(kernel: str, call: Call, gemm: Sm90Gemm, blocks: Expr, argu
         **call.buffers("layout"),
         "x": Tiles.of_rows(x, tile.m, slab_k),
         "kernel": Tiles.of_rows(call.inputs["kernel"], tile.n // tile.cluster_m, slab_k),
-        "upcoming": call.inputs["upcoming"] if gemm.upcoming_bytes else None,
+        **_upcoming(call, tile),
         "rows": x.rows,
         "GEMM": gemm,
     }

@@ -218,6 +218,7 @@ def gemm(
     statistics: gl.tensor,
     y_statistics: gl.tensor,
     upcoming: gl.tensor,
+    upcoming_bytes: gl.tensor,
     layout: gl.tensor,
     y: tma.tensor_descriptor,
     copy: tma.tensor_descriptor,
@@ -228,7 +229,7 @@ def gemm(
     """configs.Epilogue describes the operands."""
     sources = epilogue.vector_sources(bias, kernel_scale, skip_gamma, y_scale, GEMM)
     if main_loop.set_up(GEMM):
-        main_loop.produce(upcoming, layout, (rows,), GEMM)
+        main_loop.produce(upcoming, upcoming_bytes, layout, (rows,), GEMM)
     else:
         ptx.set_registers("inc", GEMM.consumer_registers)
         # y stands in for what is never used.

@@ -169,21 +169,23 @@ def _stream(layout: gl.tensor, extent: gl.tuple, WEIGHTS: gl.constexpr, GEMM: gl
 
 
 @gluon.jit
-def _prefetch(upcoming: gl.tensor, GEMM: gl.constexpr) -> None:
+def _prefetch(upcoming: gl.tensor, upcoming_bytes: gl.tensor) -> None:
     """Starts this block's share of the next GEMM's weights on their way to L2."""
-    size = gl.cdiv(GEMM.upcoming_bytes // 128, gl.num_programs(0) * 32) * 128
+    size = gl.cdiv(upcoming_bytes // 128, gl.num_programs(0) * 32) * 128
     first = (gl.program_id(0) * 32 + ptx.lane()) * size
-    ptx.prefetch(upcoming.to(gl.int64) + first, gl.minimum(size, GEMM.upcoming_bytes - first))
+    ptx.prefetch(upcoming.to(gl.int64) + first, gl.minimum(size, upcoming_bytes - first))
 
 
 @gluon.jit
-def produce(upcoming: gl.tensor, layout: gl.tensor, extent: gl.tuple, GEMM: gl.constexpr) -> None:
+def produce(
+    upcoming: gl.tensor, upcoming_bytes: gl.tensor, layout: gl.tensor, extent: gl.tuple, GEMM: gl.constexpr
+) -> None:
     ptx.set_registers("dec", GEMM.producer_registers)
     warp = ptx.warp()
     if warp == 0:
         _stream(layout, extent, 1, GEMM)
-        if GEMM.upcoming_bytes > 0:
-            _prefetch(upcoming, GEMM)
+        if upcoming is not None:
+            _prefetch(upcoming, upcoming_bytes)
     elif warp == 1:
         _stream(layout, extent, 0, GEMM)
     if GEMM.tile.split_k > 1:

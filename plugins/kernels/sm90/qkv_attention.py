@@ -203,6 +203,7 @@ def attend(
     y_scale: gl.tensor,
     statistics: gl.tensor,
     upcoming: gl.tensor,
+    upcoming_bytes: gl.tensor,
     layout: gl.tensor,
     y: tma.tensor_descriptor,
     rows: gl.tensor,
@@ -215,7 +216,7 @@ def attend(
     """The epilogue is the projection's. `y_scale` is for the result of attention."""
     sources = epilogue.vector_sources(bias, kernel_scale, None, None, GEMM)
     if main_loop.set_up(GEMM):
-        main_loop.produce(upcoming, layout, (rows, batch, sequence), GEMM)
+        main_loop.produce(upcoming, upcoming_bytes, layout, (rows, batch, sequence), GEMM)
     else:
         ptx.set_registers("inc", GEMM.consumer_registers)
         _consume(y, y_scale, sources, statistics, layout, (rows, batch, sequence), GEMM, ATTENTION)
