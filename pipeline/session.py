@@ -79,7 +79,7 @@ class Session:
         arrays = {each.name: each.checked(value) for each, value in zip(self.signature.inputs, values, strict=True)}
         self._require_shapes(tuple([array.shape for array in arrays.values()]))
         arrays = {name: array.astype(self._dtypes[name], copy=False) for name, array in arrays.items()}
-        if self.manifest and any(self.signature.real_within):
+        if self.manifest and self.signature.may_pool_padding:
             self.signature.require_real_ends(arrays)
         if isinstance(engine, Executor):
             return engine.run_arrays(arrays)
@@ -104,9 +104,9 @@ class Session:
                 each.refuse_floats(value.dtype)
                 feeds[each.name] = (value != 0) * 2 - (value == 1) * 1  # a mask: no fraction may round to 0 or 1
         self._require_shapes(tuple([tuple(value.shape) for value in values]))
-        if engine.program and not any(self.signature.real_within):
+        if engine.program and not (self.manifest and self.manifest.needs_check_on_host):
             return engine.run_tensors(feeds, library)
-        with engine.device:  # standard nodes run on the host, as does the check of real_within, so this waits
+        with engine.device:  # standard nodes run on the host, as does the check of pooled padding, so this waits
             arrays = {name: tensors.to_host(feeds[name], dtype, library) for name, dtype in self._dtypes.items()}
             return {name: tensors.to_gpu(array, values[0], library) for name, array in self.run(arrays).items()}
 

@@ -170,7 +170,7 @@ def with_profiles(profiles):
             r"lowered\.onnx is damaged.*manifest's",
         ),
         ("manifest.json", lambda path: path.write_text("{"), r"manifest\.json is damaged"),
-        ("manifest.json", lambda path: path.write_text(json.dumps({"format": 99})), "format 99, this release reads 3"),
+        ("manifest.json", lambda path: path.write_text(json.dumps({"format": 99})), "format 99, this release reads 4"),
         *(("manifest.json", with_profiles(bad), r"manifest\.json is damaged") for bad in BAD_PROFILES),
     ],
 )

@@ -359,6 +359,22 @@ def test_token_that_is_picked_even_if_it_is_padding(run, mode, with_tokens):
     assert_runs_right(run, pre_norm("rms", 1, head), feeds)
 
 
+@pytest.mark.parametrize(
+    ("mode", "packed", "blind"), [("first", True, [1, 4]), ("last", False, [0]), ("last_word", True, [0, 4])]
+)
+def test_picked_token_that_sees_only_padding_gives_nan(run, mode, packed, blind):
+    def head(b, x, mask):
+        return {"y": b.fc(b.chosen(x, mode, 7), 3, "relu"), **({} if packed else {"mean": b.pool(x, "mean")})}
+
+    model = pre_norm("rms", 1, head, reach_back=1, reach_ahead=1, padded_queries="attend_or_mean")
+    feeds = feeds_for(["11100", "00111", "01010", "11111", "00001", "00000"])
+    feeds["input_ids"][2, 1:] = feeds["input_ids"][4, 3:] = 7
+    right = [row for row in range(5) if row not in blind]
+    for found in (run(model, feeds)["y"], reference(as_reference(lowered_for(model, "fp16")), feeds)["y"]):
+        assert np.flatnonzero(np.isnan(found).any(1)).tolist() == blind
+        assert_close(found[right], reference(model, feeds)["y"][right])
+
+
 def test_poolings_by_the_mask_give_zeros_for_no_token(run):
     def head(b, x, mask):
         return {mode: b.pool(x, mode, mask) for mode in ("first_real", "last_real")}

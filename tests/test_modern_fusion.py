@@ -23,6 +23,7 @@ from pipeline.passes.ir.graph import longest_sequence
 from pipeline.plugins import ops
 from pipeline.plugins.errors import BertfuseError
 from pipeline.validation.feeds import PADDINGS, make_feed
+from tests import graphs
 
 WIDTH, WORDS, LOWEST = 24, 50, torch.finfo(torch.float32).min
 
@@ -313,6 +314,15 @@ def test_engine_takes_just_the_rows_whose_pooled_token_it_gets_right(parts, near
     feed["attention_mask"][0] = np.arange(40) >= nearest
     with pytest.raises(BertfuseError, match="pad on the right"):
         signature.require_real_ends(feed)
+
+
+def test_last_word_that_lies_in_padding_out_of_reach_is_refused_and_never_a_test_input():
+    model = graphs.pre_norm("rms", 1, lambda b, x, mask: {"y": b.chosen(x, "last_word")}, reach_back=2, reach_ahead=0)
+    signature, mask = Signature.of(model.graph), np.array([[1, 1, 0, 0, 0]])
+    signature.require_real_ends(make_feed(signature, 4, 40, PADDINGS).arrays)
+    signature.require_real_ends({"input_ids": np.array([[5, 5, 5, 5, 0]]), "attention_mask": mask})
+    with pytest.raises(BertfuseError, match="pad with the id 0"):
+        signature.require_real_ends({"input_ids": np.array([[5, 5, 0, 0, 5]]), "attention_mask": mask})
 
 
 OPSET_23 = """

@@ -86,13 +86,42 @@ def test_text_record_answers_as_sentence_transformers_did(archive, tmp_path):
                     np.testing.assert_allclose(*found.values(), wanted, atol=1e-4)
 
 
-@pytest.fixture
-def windowed(tmp_path):
-    """Manifest 3: a model with a window that pools its first token, with its export."""
+def engine_with_manifest(version, folder):
     if platform.machine() != "x86_64":
         pytest.skip("the stored plugin library is for x86-64")
-    shutil.unpack_archive(Path(__file__).with_name("stored") / "engine/manifest-3.tar.xz", tmp_path, filter="data")
-    return tmp_path / "engine"
+    archive = Path(__file__).with_name("stored") / f"engine/manifest-{version}.tar.xz"
+    shutil.unpack_archive(archive, folder, filter="data")
+    return folder / "engine"
+
+
+@pytest.fixture
+def windowed(tmp_path):
+    """A model with a window that pools its first token, with its export."""
+    return engine_with_manifest(3, tmp_path)
+
+
+@pytest.fixture
+def by_last_word(tmp_path):
+    """A causal model with a window that pools its last id that is not 0, with its export."""
+    return engine_with_manifest(4, tmp_path)
+
+
+def test_engine_that_needs_a_real_token_near_its_last_word_validates(by_last_word):
+    assert list(Manifest.load(by_last_word).signature.last_word) == [0, 3, 0]
+    validate(by_last_word, None, None)
+
+
+@pytest.mark.gpu
+def test_row_whose_last_word_sees_only_padding_is_refused_in_arrays_and_nan_in_gpu_tensors(by_last_word, torch):
+    if Manifest.load(by_last_word).arch != cuda.device_at(0).arch:
+        pytest.skip("the stored engine is for another GPU")
+    arrays = {"input_ids": np.ones((2, 16), np.int64), "attention_mask": (np.arange(16) < [[12], [13]]) * 1}
+    with pipeline.Session(by_last_word) as session, pipeline.Session(by_last_word.with_name("model.onnx")) as export:
+        with pytest.raises(pipeline.BertfuseError, match="pad with the id 0"):
+            session.run(arrays)
+        (found,) = session.run({name: torch.from_numpy(array).cuda() for name, array in arrays.items()}).values()
+        assert found[0].isnan().all()
+        np.testing.assert_allclose(found[1].cpu().numpy(), next(iter(export.run(arrays).values()))[1], atol=0.02)
 
 
 def test_engine_that_needs_a_real_token_near_its_first_validates(windowed):

@@ -84,8 +84,20 @@ def _pack(mask: gs.Tensor, nodes: list[gs.Node]) -> gs.Node:
     return ops.Pack(mask=mask, input_ids=ids, keep_chosen=mode, padding_id=padding_id)
 
 
+def _attention_masks(graph: gs.Graph) -> list[gs.Tensor]:
+    attentions = (ops.operands(node) for node in ops.plugins_in(graph) if ops.of(node).attends)
+    return [operands["mask"] for operands in attentions if "mask" in operands]
+
+
 def simplify_padding(graph: gs.Graph) -> None:
-    """Drops what only makes a fused file equal its export at padded positions. The kernels do not do it."""
+    """Drops what only makes a fused file equal its export at padded positions. The kernels do not do it.
+
+    Where a head picks such a position, it gives NaN instead of another answer than the export's.
+    """
+    masks = _attention_masks(graph)
+    for node in ops.plugins_in(graph):
+        if reach := ops.reach_needed_by(node, graph):
+            change(node, mask=masks[0], reach_back=reach[0], reach_ahead=reach[1])
     for node in ops.plugins_in(graph):
         if ops.of(node).attends and node.attrs["padded_queries"] != "attend":
             change(node, padded_queries="attend")
@@ -96,9 +108,8 @@ def simplify_padding(graph: gs.Graph) -> None:
 def remove_padding(graph: gs.Graph) -> str | None:
     """Returns what stands in the way, if there is padding and it has to stay."""
     embeddings = [node for node in ops.plugins_in(graph) if ops.of(node).embeds]
-    attentions = [ops.operands(node) for node in ops.plugins_in(graph) if ops.of(node).attends]
-    masks = [operands["mask"] for operands in attentions if "mask" in operands]
-    if attentions and not masks:
+    masks = _attention_masks(graph)
+    if not masks and any(ops.of(node).attends for node in ops.plugins_in(graph)):
         return None
     try:
         require(masks, "no attention is fused")

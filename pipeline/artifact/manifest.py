@@ -12,7 +12,7 @@ from pipeline.plugins.dtypes import PRECISIONS
 from pipeline.plugins.errors import BertfuseError, require_format
 from pipeline.settings import DEFAULT_SEQUENCE
 
-FORMAT = 3
+FORMAT = 4
 NAME = "manifest.json"
 LOWERED = "lowered.onnx"
 COPIER = "copier.cubin"
@@ -67,6 +67,11 @@ class Manifest:
         is_grid = [most_batch, max(length for _, length in self.profiles)] in map(list, self.profiles)
         length, batch = max((length, batch) for batch, length in (self.profiles if is_grid else usual or self.profiles))
         return batch, length
+
+    @property
+    def needs_check_on_host(self) -> bool:
+        """From format 4 on, the engine itself gives NaN for a pooled token that sees only padding."""
+        return self.format < 4 and self.signature.may_pool_padding
 
     def save(self, folder: Path) -> None:
         (folder / NAME).write_text(json.dumps(asdict(self) | {"format": FORMAT}, indent=2) + "\n", encoding="utf-8")

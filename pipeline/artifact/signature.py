@@ -80,6 +80,9 @@ class Signature:
     ignores_padding: bool  # whether more padding leaves every output as it is
     # If the model pools the first or the last position, an engine needs a real token within so many of it. 0 is any.
     real_within: Sequence[int] = (0, 0)
+    # If it pools the last id that is not padding, and needs a real token near that: the padding id, and the reach
+    # back and ahead. Not in manifests before format 4.
+    last_word: Sequence[int] = ()
 
     @staticmethod
     def of(graph: gs.Graph) -> "Signature":
@@ -89,8 +92,17 @@ class Signature:
         packs = packs and not any(ops.reads(node) is ops.Reads.CHOSEN_TOKEN for node in graph.nodes)
         outputs = [tensor.name for tensor in graph.outputs]
         inputs = list(map(_describe, graph.inputs))
-        within = _real_within(graph, "first", "reach_ahead"), _real_within(graph, "last", "reach_back")
-        return Signature(inputs, outputs, longest_sequence(graph), unpadded, packs, within)
+        return Signature(inputs, outputs, longest_sequence(graph), unpadded, packs, *_needs_of_poolings(graph))
+
+    @cached_property
+    def may_pool_padding(self) -> bool:
+        return any(self.real_within) or bool(self.last_word)
+
+    def rows_with_stray_word(self, ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        """Those whose last id that is not padding lies out of reach of every real token."""
+        (padding_id, back, ahead), real = self.last_word, mask != 0
+        distance = np.arange(ids.shape[1]) - (ids != padding_id).cumsum(1).argmax(1)[:, None]
+        return real.any(1) & ~(real & (distance >= -back) & (distance <= ahead)).any(1)
 
     def require_real_ends(self, arrays: Mapping[str, np.ndarray]) -> None:
         """An export's answer for a pooled token that sees only padding comes from tokens that an engine skips."""
@@ -100,6 +112,12 @@ class Signature:
                     raise BertfuseError(
                         f"the model pools each sequence's {end} position, and in '{name}' that is padding which "
                         f"attends to no real token: pad on the {'right' if end == 'first' else 'left'}"
+                    )
+            for ids in (each.name for each in self.inputs if each.role == IDS and self.last_word):
+                if self.rows_with_stray_word(arrays[ids], arrays[name]).any():
+                    raise BertfuseError(
+                        f"the model pools the last token of '{ids}' that is not {self.last_word[0]}, and in '{name}' "
+                        f"that is padding which attends to no real token: pad with the id {self.last_word[0]}"
                     )
 
     @property
@@ -149,12 +167,18 @@ class Signature:
             raise BertfuseError(f"the input '{name}' has {sequence} tokens, but the model ends at {self.longest}")
 
 
-def _real_within(graph: gs.Graph, pooling: str, reach: str) -> int:
-    plugins = ops.plugins_in(graph)
-    if not any(node.attrs.get("mode") == pooling for node in plugins):
-        return 0
-    masked = [node.attrs for node in plugins if ops.of(node).attends and MASK in ops.operands(node)]
-    return min(filter(None, [1 if each["padded_queries"] == "mean" else each[reach] + 1 for each in masked]), default=0)
+def _needs_of_poolings(graph: gs.Graph) -> tuple[Sequence[int], Sequence[int]]:
+    """A signature's `real_within` and `last_word`."""
+    within, last_word = [0, 0], []
+    for node in ops.plugins_in(graph):
+        match node.attrs.get("mode"), ops.reach_needed_by(node, graph):
+            case "first", (_, ahead):
+                within[0] = ahead + 1
+            case "last", (back, _):
+                within[1] = back + 1
+            case "last_word", (back, ahead):
+                last_word = [node.attrs["padding_id"], back, ahead]
+    return tuple(within), tuple(last_word)
 
 
 def _describe(tensor: gs.Variable) -> Input:

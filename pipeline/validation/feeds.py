@@ -74,6 +74,8 @@ def make_feed(
         for row, text in enumerate(texts if each.role in (IDS, TYPES) and values.shape == real.shape else []):
             if text:
                 values[row, real[row]] = np.resize(text[each.role == TYPES], real[row].sum()) % (each.limit or 2**31)
+        if each.role == IDS and signature.last_word:  # an engine refuses such rows too
+            values[signature.rows_with_stray_word(values, real)[:, None] & ~real] = signature.last_word[0]
         arrays[each.name] = values[repeated] if rows < batch and each.shape[0] is None else values
     label = (
         f"{batch} x {sequence} tokens ({'text' if tokenizer else 'random ids'}, padding: {', '.join(paddings[:rows])})"

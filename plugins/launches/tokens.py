@@ -179,6 +179,8 @@ def pool(call: Call) -> list[Launch]:
         "MODE": mode,
         "ONE_TOKEN": one_token,
         "PADDING_ID": call.attributes["padding_id"],
+        "REACH_BACK": call.attributes.get("reach_back"),
+        "REACH_AHEAD": call.attributes.get("reach_ahead"),
         "SPREADS_NAN": bool(call.attributes.get("spreads_nan")),
         "TOKENS": 32,
         "BLOCK": block,

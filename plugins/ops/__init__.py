@@ -126,7 +126,14 @@ FC = Op(
 Pool = Op(
     "Pool",
     [*_X, *holding(Holds.MASK, "mask?"), *holding(Holds.IDS, "input_ids?"), *_LAYOUT],
-    {"mode": Attribute("first", bodies.POOLINGS), "padding_id": Attribute(0, added_later=True), **_GIVES_RESULTS},
+    {
+        "mode": Attribute("first", bodies.POOLINGS),
+        "padding_id": Attribute(0, added_later=True),
+        # Set by `build`. The picked token gives NaN if its sequence has real tokens, but none within this reach of it.
+        "reach_back": Attribute(),
+        "reach_ahead": Attribute(),
+        **_GIVES_RESULTS,
+    },
     body=bodies.pool,
     launch="tokens.pool",
     reads=_pool_reads,
@@ -264,6 +271,24 @@ def reads(node: gs.Node) -> Reads:
 def picks_token(node: gs.Node) -> bool:
     """Whether it is a plugin whose output is a copy of one token of each sequence, be that real or not."""
     return is_plugin(node) and reads(node) in (Reads.FIRST_TOKEN, Reads.CHOSEN_TOKEN)
+
+
+def reach_needed_by(pool: gs.Node, graph: gs.Graph) -> tuple[int, int] | None:
+    """How far back and ahead of the token that a node picks a real one must lie, if there is a limit.
+
+    Otherwise that token is padding which attends to no real token, and an export's answer comes from other padding.
+    """
+    if not picks_token(pool):
+        return None
+    masked = [node.attrs for node in plugins_in(graph) if of(node).attends and "mask" in operands(node)]
+
+    def least(name: str) -> int:
+        reaches = (0 if each["padded_queries"] == "mean" else each[name] for each in masked)
+        return min([MAX_SEQUENCE, *(reach for reach in reaches if reach != attention.UNLIMITED)])
+
+    back = MAX_SEQUENCE if pool.attrs["mode"] == "first" else least("reach_back")
+    ahead = MAX_SEQUENCE if pool.attrs["mode"] == "last" else least("reach_ahead")
+    return None if back == ahead == MAX_SEQUENCE else (back, ahead)
 
 
 def is_token_wise(node: gs.Node) -> bool:

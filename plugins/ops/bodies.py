@@ -231,12 +231,47 @@ def _real_tokens(has: Roles) -> str:
     return "size = Shape<end=2>(x)\n is_real = ConstantOfShape<value=bool[1] {1}>(size)"
 
 
+# Turns `picked`, the token at the position `chosen`, into `y`.
+_NAN_OUT_OF_REACH = """
+    is_real = Cast<to=9>({mask})
+    real = Cast<to=6>(is_real)
+    token_axis = Constant<value_int=1>()
+    token_axes = Constant<value_ints=[1]>()
+    tokens = Shape(is_real)
+    steps = ConstantOfShape<value=int64[1] {{1}}>(tokens)
+    position = CumSum<exclusive=1>(steps, token_axis)
+    most_back = Constant<value_int:int=@reach_back>()
+    most_ahead = Constant<value_int:int=@reach_ahead>()
+    earliest = Sub(chosen, most_back)
+    latest = Add(chosen, most_ahead)
+    is_late_enough = GreaterOrEqual(position, earliest)
+    is_early_enough = LessOrEqual(position, latest)
+    is_in_reach = And(is_late_enough, is_early_enough)
+    in_reach = Cast<to=6>(is_in_reach)
+    seen = Mul(in_reach, real)
+    any_seen = ReduceMax(seen, token_axes)
+    any_real = ReduceMax(real, token_axes)
+    is_blind = Less(any_seen, any_real)
+    nothing = Sub(picked, picked)
+    not_a_number = Div(nothing, nothing)
+    y = Where(is_blind, not_a_number, picked)"""
+
+
+def _picked_token(has: Roles, attributes: Attributes) -> str:
+    mode, is_checked = attributes["mode"], attributes.get("reach_back") is not None
+    y = "picked" if is_checked else "y"
+    if mode == "first":
+        text = f"zero = Constant<value_int=0>()\n {y} = Gather<axis=1>(x, zero)"
+        text += "\n chosen = Identity(zero)" * is_checked
+    else:
+        text = f"{CHOICES[mode]}{y} = GatherND<batch_dims=1>(x, chosen)"
+    return text + _NAN_OUT_OF_REACH.format(mask=mask_of(has)) * is_checked
+
+
 def pool(has: Roles, attributes: Attributes) -> str:
     mode = attributes["mode"]
-    if mode == "first":
-        return "zero = Constant<value_int=0>()\n y = Gather<axis=1>(x, zero)"
-    if mode in CHOICES:
-        return CHOICES[mode] + "y = GatherND<batch_dims=1>(x, chosen)"
+    if mode == "first" or mode in CHOICES:
+        return _picked_token(has, attributes)
     text = _real_tokens(has)
     text += """
         real = Cast<to=1>(is_real)

@@ -33,6 +33,20 @@ def _last_word(input_ids: tl.tensor, b: tl.tensor, sequence: tl.tensor, PADDING_
 
 
 @triton.jit
+def _sees_only_padding(
+    layout: tl.tensor, mask: tl.tensor, b: tl.tensor, sequence: tl.tensor, earliest: tl.tensor, latest: tl.tensor
+) -> tl.tensor:
+    """Whether the sequence has real tokens, but none between these positions."""
+    real_count, seen_count = 0, 0
+    for chunk in range(0, sequence, _SCANNED):
+        position = chunk + tl.arange(0, _SCANNED)
+        _, real = real_rows(layout, mask, b, position, sequence)
+        real_count += tl.sum(real.to(tl.int32))
+        seen_count += tl.sum((real & (position >= earliest) & (position <= latest)).to(tl.int32))
+    return (real_count > 0) & (seen_count == 0)
+
+
+@triton.jit
 def pool(
     x: tl.tensor,
     mask: tl.tensor,
@@ -44,6 +58,8 @@ def pool(
     MODE: tl.constexpr,
     ONE_TOKEN: tl.constexpr,
     PADDING_ID: tl.constexpr,
+    REACH_BACK: tl.constexpr,
+    REACH_AHEAD: tl.constexpr,
     SPREADS_NAN: tl.constexpr,
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -68,6 +84,11 @@ def pool(
             tl.static_assert(MODE == "first", "unknown pooling mode")
         row, kept, _ = locate(layout, b, position, sequence)
         pooled = tl.load(x + row[:, None] * WIDTH + column, kept[:, None] & (column < WIDTH), 0)
+        if REACH_BACK is not None:
+            if tl.max(real_rows(layout, mask, b, position, sequence)[1].to(tl.int32)) == 0:
+                picked = tl.max(position)
+                is_blind = _sees_only_padding(layout, mask, b, sequence, picked - REACH_BACK, picked + REACH_AHEAD)
+                pooled = tl.where(is_blind, float("nan"), pooled.to(tl.float32)).to(pooled.dtype)
     else:
         first = _real_ends(layout, mask, b, sequence)[0] if MODE == "weighted_mean" else 0
         total = tl.zeros([TOKENS, BLOCK], tl.float32)
