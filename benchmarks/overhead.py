@@ -1,56 +1,30 @@
 """Times each task from text to answer, beside the parts that it cannot do without.
 
-    python -m benchmarks.overhead SQUAD.json ENGINE [ENGINE ...] [--count 19200]
+    python -m benchmarks.overhead SQUAD.json ENGINE [ENGINE ...] [--count 19200] [--files]
 
 The texts are the file's questions and passages, repeated. The tokenizer is timed alone, at its fastest call for the
-job, and so is Session.run on the very batches that the model makes.
+job, and so is Session.run on batches that are made beforehand.
 """
 
 import argparse
 import functools
 import itertools
 import json
-import statistics
-import time
+import tempfile
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 
-from tokenizers import Tokenizer
-
 import pipeline
+from benchmarks.parts import engine_alone, seconds, tokenizer_alone
 from pipeline.artifact.record import Task
-
-
-def seconds(works: list[Callable[[], object]], rounds: int) -> list[float]:
-    """Medians. The works take turns, so that a busy moment slows them all."""
-    times: list[list[float]] = [[] for _ in works]
-    for _ in range(rounds):
-        for work, own in zip(works, times, strict=True):
-            start = time.perf_counter()
-            work()
-            own.append(time.perf_counter() - start)
-    return list(map(statistics.median, times))
-
-
-def batches_for(model: pipeline.TextModel, texts: list) -> list[dict]:
-    processor = model._processor
-    rows = [text if isinstance(text, tuple) else (text,) for text in texts]
-    return [batch.feeds for batch in processor.prepare(rows, processor.request(), model._runner.profiles).batches]
+from pipeline.commands.run import Answers, save
+from pipeline.text.columns import Columns
+from pipeline.text.readers import InputFile
 
 
 def measure(engine: Path, model: pipeline.TextModel, texts: list, rounds: int) -> str:
-    tokenizer = Tokenizer.from_file(str(engine / "tokenizer/tokenizer.json"))
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(model.longest)
-    tokenise = tokenizer.encode_batch if model.task in (Task.ENTITIES, Task.SPAN) else tokenizer.encode_batch_fast
-    answer, batches = model.embed if model.task is Task.EMBEDDING else model.run, batches_for(model, texts)
-
-    def run_engine() -> None:
-        for feeds in batches:
-            model._runner.run(feeds)
-
-    works = [functools.partial(answer, texts), functools.partial(tokenise, texts), run_engine]
+    answer = functools.partial(model.embed if model.task is Task.EMBEDDING else model.run, texts)
+    works = [answer, tokenizer_alone(engine, model, texts), engine_alone(model, texts)]
     seconds(works, max(rounds // 10, 1))
     whole, tokenising, running = (1000 * each for each in seconds(works, rounds))
     return (
@@ -59,12 +33,30 @@ def measure(engine: Path, model: pipeline.TextModel, texts: list, rounds: int) -
     )
 
 
+def measure_files(model: pipeline.TextModel, texts: list, rounds: int) -> str:
+    """What `bertfuse run` does once its model is open, from a JSON Lines file to each format."""
+    formats = [".jsonl", ".parquet", *[".npy"] * (model.task is Task.EMBEDDING)]
+    rows = [{"text": text[0], "text_pair": text[1]} if isinstance(text, tuple) else {"text": text} for text in texts]
+    with tempfile.TemporaryDirectory() as folder:
+        (source := Path(folder, "texts.jsonl")).write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
+
+        def run(ending: str) -> None:
+            answers = Answers(model, InputFile(source, Columns()), (), {})
+            save(answers, Path(folder, f"answers{ending}"), model.task)
+            if answers.failure:
+                raise answers.failure
+
+        times = seconds([functools.partial(run, ending) for ending in formats], rounds)
+    return "  as files: " + ", ".join(f"{name} {1000 * each:.1f} ms" for name, each in zip(formats, times, strict=True))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("squad", type=Path)
     parser.add_argument("engines", type=Path, nargs="+")
     parser.add_argument("--count", type=int, default=19_200)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--files", action="store_true", help="also time each output format")
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", ".*were cut at")
     paragraphs = [
@@ -75,9 +67,11 @@ def main() -> None:
         with pipeline.TextModel(engine) as model:
             takes_pairs = model.task in (Task.SCORE, Task.SPAN)
             one, many = (pairs[0], pairs) if takes_pairs else (pairs[0][0], [passage for _, passage in pairs])
-            print(measure(engine, model, [one], 200 * arguments.rounds), flush=True)
             many = list(itertools.islice(itertools.cycle(many), arguments.count))
-            print(measure(engine, model, many, arguments.rounds), flush=True)
+            for texts, repeats in (([one], 200), (many, 1)):
+                print(measure(engine, model, texts, repeats * arguments.rounds), flush=True)
+                if arguments.files:
+                    print(measure_files(model, texts, arguments.rounds), flush=True)
 
 
 if __name__ == "__main__":

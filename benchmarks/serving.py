@@ -8,6 +8,7 @@ contexts. The load comes from other processes, which check every answer against 
 
 import argparse
 import contextlib
+import functools
 import itertools
 import json
 import multiprocessing
@@ -32,6 +33,7 @@ import psutil
 import pipeline
 from benchmarks import load
 from benchmarks.load import BASE64, FLOATS, HOST, Load, Tally
+from benchmarks.parts import seconds
 from pipeline.serving import server
 from pipeline.serving.app import Service
 from pipeline.serving.limits import Limits
@@ -97,13 +99,8 @@ def requests_of(texts: list[str], vectors: np.ndarray, size: int) -> list[tuple[
 
 
 def embed_rate(model: pipeline.TextModel, texts: list[str]) -> float:
-    """The better of two calls, in passages a second."""
-    times = []
-    for _ in range(2):
-        start = time.perf_counter()
-        model.embed(texts)
-        times.append(time.perf_counter() - start)
-    return len(texts) / min(times)
+    """The best of three calls, in passages a second."""
+    return len(texts) / min(seconds([functools.partial(model.embed, texts)] * 3, 1))
 
 
 class Phases:
@@ -136,8 +133,8 @@ class Phases:
         return found
 
 
-def _milliseconds(seconds: list[float], percentile: int) -> float | None:
-    return round(float(np.percentile(seconds, percentile)) * 1e3, 3) if seconds else None
+def _milliseconds(times: list[float], percentile: int) -> float | None:
+    return round(float(np.percentile(times, percentile)) * 1e3, 3) if times else None
 
 
 def measure(arguments: argparse.Namespace, phases: Phases, ours: subprocess.Popen, theirs: int, setting: Any) -> None:

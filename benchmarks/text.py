@@ -11,10 +11,7 @@ import functools
 import itertools
 import json
 import os
-import statistics
 import tempfile
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -22,44 +19,12 @@ import torch
 from sentence_transformers import SentenceTransformer
 
 import pipeline
-from pipeline.artifact.loading import Artifact
-from pipeline.text.batches import Batches, encode
-from pipeline.text.processor import longest_text
-from pipeline.text.runner import runner_of
-
-_CHUNK = 4096
+from benchmarks.parts import engine_alone, seconds, tokenizer_alone
 
 
 def sentences_of(path: Path, count: int) -> list[str]:
     with path.open(encoding="utf-8-sig", newline="") as file:
         return list(itertools.islice(itertools.cycle([text for row in csv.reader(file) for text in row[:2]]), count))
-
-
-def seconds(work: Callable[[], object], repeats: int) -> float:
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
-
-
-def parts_of(engine: Path, texts: list[str], repeats: int) -> dict[str, float]:
-    """Each part with nothing else running. `embed` overlaps them."""
-    target = Artifact.at(engine)
-    tokenizer, longest = target.tokenizer(), longest_text(target)
-    chunks = [[(text,) for text in texts[start : start + _CHUNK]] for start in range(0, len(texts), _CHUNK)]
-    tokenise = functools.partial(encode, tokenizer, longest=longest, offsets=False)
-    with runner_of(target, longest) as runner:
-        batch = functools.partial(Batches, target.signature, runner.profiles)
-        encodings = list(map(tokenise, chunks))
-        feeds = [each.feeds for chunk in encodings for each in batch(chunk)]
-        steps = {
-            "tokenising": (tokenise, chunks),
-            "batching": (list, list(map(batch, encodings))),
-            "engine": (runner.run, feeds),
-        }
-        return {name: seconds(lambda step=step: sum(1 for _ in map(*step)), repeats) for name, step in steps.items()}
 
 
 def main() -> None:
@@ -79,9 +44,11 @@ def main() -> None:
             arguments.model, Path(work) / "engine", config="high-throughput-embeddings"
         )
         with pipeline.TextModel(engine) as model:
-            first = seconds(lambda: model.embed(texts), 1)
-            ours, found = seconds(lambda: model.embed(texts), repeats), model.embed(texts).astype(float)
-        parts = parts_of(engine, texts, repeats)
+            embed = functools.partial(model.embed, texts)
+            (first,) = seconds([embed], 1)
+            works = [embed, tokenizer_alone(engine, model, texts), engine_alone(model, texts)]
+            ours, tokenising, running = seconds(works, repeats)
+            found, parts = embed().astype(float), {"tokenising": tokenising, "engine": running}
     print(f"bertfuse on {model.runs_on}: {ours:.3f} s (first call {first:.3f} s), {len(texts):,} texts")
     alone = ", ".join(f"{name} {value:.3f} s" for name, value in parts.items())
     print(f"  alone: {alone}; all but tokenising: {ours - parts['tokenising']:.3f} s", flush=True)
@@ -89,10 +56,10 @@ def main() -> None:
     library = SentenceTransformer(arguments.model).half()
     wanted, tried = library.encode(texts, batch_size=arguments.library_batches[0]).astype(float), {}  # also warms it up
     for size in arguments.library_batches:
-        tried[size] = seconds(functools.partial(library.encode, texts, batch_size=size), 1)
+        (tried[size],) = seconds([functools.partial(library.encode, texts, batch_size=size)], 1)
         print(f"sentence-transformers on {library.device}, batch {size}: {tried[size]:.3f} s", flush=True)
     best = min(tried, key=tried.get)
-    theirs = min(tried[best], seconds(functools.partial(library.encode, texts, batch_size=best), repeats))
+    theirs = min(tried[best], *seconds([functools.partial(library.encode, texts, batch_size=best)], repeats))
     cosine = float(((found * wanted).sum(1) / np.linalg.norm(found, axis=1) / np.linalg.norm(wanted, axis=1)).min())
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
     cores = len(os.sched_getaffinity(0))

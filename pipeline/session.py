@@ -15,6 +15,7 @@ from pipeline.passes.fusion import fuse_model
 from pipeline.passes.io import cpu
 from pipeline.passes.ir.model import Model
 from pipeline.passes.limits.run_cost import read_runnable
+from pipeline.plugins.dtypes import Arrays
 from pipeline.plugins.errors import BertfuseError
 from pipeline.runtime import cuda, tensors
 from pipeline.runtime.executor import Executor
@@ -67,23 +68,36 @@ class Session:
 
         With CUDA tensors the work is ordered on the stream and the call does not wait for it.
         """
+        engine, values = self._opened(), self._values_of(inputs)
+        if any(map(tensors.on_gpu, values)):
+            return self._run_tensors(engine, inputs, values)
+        arrays = self._checked(values)
+        return engine.run_arrays(arrays) if isinstance(engine, Executor) else cpu.run_checked(engine, arrays)
+
+    def start(self, inputs: Arrays) -> Arrays:
+        """As `run` for NumPy arrays, but the caller goes on while the GPU works. Reading an output waits for it."""
+        engine, arrays = self._opened(), self._checked(self._values_of(inputs))
+        return engine.start_arrays(arrays) if isinstance(engine, Executor) else cpu.run_checked(engine, arrays)
+
+    def _opened(self) -> Executor | cpu.InferenceSession:
         if os.getpid() != self._process:
             raise self._forked()
         if (engine := self._engine) is None:
             raise BertfuseError("the session is closed")
-        if not isinstance(inputs, Mapping) or inputs.keys() != self._dtypes.keys():
+        return engine
+
+    def _values_of(self, inputs: Mapping[str, Any]) -> list[Any]:
+        if not isinstance(inputs, dict) or inputs.keys() != self._dtypes.keys():
             self.signature.require_names(inputs)
-        values = [inputs[name] for name in self._dtypes]
-        if any(map(tensors.on_gpu, values)):
-            return self._run_tensors(engine, inputs, values)
+        return [inputs[name] for name in self._dtypes]
+
+    def _checked(self, values: list[Any]) -> Arrays:
         arrays = {each.name: each.checked(value) for each, value in zip(self.signature.inputs, values, strict=True)}
         self._require_shapes(tuple([array.shape for array in arrays.values()]))
         arrays = {name: array.astype(self._dtypes[name], copy=False) for name, array in arrays.items()}
         if self.manifest and self.signature.may_pool_padding:
             self.signature.require_real_ends(arrays)
-        if isinstance(engine, Executor):
-            return engine.run_arrays(arrays)
-        return cpu.run_checked(engine, arrays)
+        return arrays
 
     def _run_tensors(self, engine: object, inputs: Mapping[str, Any], values: list[Any]) -> dict[str, Any]:
         if not isinstance(engine, Executor):

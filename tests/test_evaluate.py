@@ -14,8 +14,8 @@ from pipeline.settings import Settings
 from pipeline.stages.export import export
 from pipeline.stages.fuse import fuse
 from pipeline.text import squad
-from pipeline.text.batches import encode
 from pipeline.text.readers import read_examples
+from pipeline.text.tokenising import SharedTokenizer
 from tests import models
 
 ROWS = [(("Fine, thanks", "Café"), "1"), (("No; never", 'A "b"'), "0")]
@@ -94,7 +94,7 @@ def test_accuracy_with_label_names(tmp_path):
 
 
 def test_spans_grow_to_words_and_add_up_as_in_the_pipeline(bert_onnx):
-    (window,) = encode(Artifact.at(bert_onnx).tokenizer(), [("q", context := "Ab c ab")], 64)
+    (window,) = SharedTokenizer(Artifact.at(bert_onnx).tokenizer()).encode([("q", context := "Ab c ab")], 64)
     assert window.tokens[3:8] == ["a", "##b", "c", "a", "##b"]
     chances = np.full(len(window), 1e-12)
     chances[[0, 4, 5, 7]] = 0.0001, 0.3, 0.3999, 0.3
@@ -106,7 +106,7 @@ def test_spans_grow_to_words_and_add_up_as_in_the_pipeline(bert_onnx):
 
 def test_answer_is_found_in_a_later_window(tmp_path):
     path, context = fused_file(models.save(tmp_path, "bert", "ForQuestionAnswering")), "a " * 300 + "x y"
-    (first,) = encode(Artifact.at(path).tokenizer(), [("q", context)], 64, stride=16)
+    (first,) = SharedTokenizer(Artifact.at(path).tokenizer()).encode([("q", context)], 64, stride=16)
     windows = [(w, [1.0 * (np.array(w.tokens) == token) for token in "xy"]) for w in [first, *first.overflowing]]
     assert squad.squad_answer(context, windows, may_abstain=True) == "x y"
     question = {"id": "1", "question": "q", "answers": [{"text": "x y"}]}

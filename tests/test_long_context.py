@@ -23,7 +23,7 @@ from pipeline.runtime.blueprint import Blueprint
 from pipeline.settings import Settings
 from pipeline.stages import precision
 from pipeline.stages.profiles import profiles_of
-from pipeline.text.batches import groups_of
+from pipeline.text.batches import Feeder
 from pipeline.validation.suite import comparison_of
 from tests import graphs
 
@@ -56,7 +56,7 @@ def test_profiles(cut, longest, settings, wanted):
 
 
 def test_texts_are_batched_by_tokens():
-    groups = groups_of(Signature.of(embedder(8192).graph), SHORT + LONG, [20] * 600 + [8000] * 2 + [500] * 32)
+    groups = Feeder(Signature.of(embedder(8192).graph)).groups(SHORT + LONG, [20] * 600 + [8000] * 2 + [500] * 32)
     assert list(map(len, groups)) == [2, 32, 512, 88]
 
 

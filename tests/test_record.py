@@ -14,7 +14,7 @@ from pipeline.artifact import beside, record, tokenizer
 from pipeline.artifact.loading import Artifact
 from pipeline.artifact.record import Record, Route, Task
 from pipeline.passes.ir.model import Model
-from pipeline.text import batches
+from pipeline.text import tokenising
 from pipeline.text.processor import Processor
 
 _GOOD = json.loads(record.as_json(Record(Task.LABEL, {"": Route("logits")}, labels=("no", "yes"))))
@@ -85,6 +85,6 @@ def test_tokenizers_that_lose_windows_are_refused(monkeypatch, bert_onnx):
             self.encode = lambda _: SimpleNamespace(overflowing=[])
 
     monkeypatch.setattr(tokenizers, "Tokenizer", Forgetful)
-    batches.require_whole_overflow.cache_clear()
+    tokenising.require_whole_overflow.cache_clear()
     with pytest.raises(BertfuseError, match="loses the later parts of long texts"):
         Processor(Artifact.at(bert_onnx))

@@ -10,8 +10,8 @@ from scipy.special import expit, softmax
 
 from pipeline import Session, TextModel
 from pipeline.artifact.record import Expansion, Record, Route, Task
-from pipeline.text.batches import encode
 from pipeline.text.modules import normalized
+from pipeline.text.tokenising import SharedTokenizer
 from tests.servers import LONGEST, Client, in_thread, letter_tokenizer, tiny_embedder, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*were cut at")
@@ -233,14 +233,14 @@ def test_predict_entities(tmp_path):
 
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_pairs_of_long_texts_keep_the_librarys_tokens_in_little_memory(side):
-    draw, ours, library = random.Random(0), letter_tokenizer(), letter_tokenizer()
+    draw, ours, library = random.Random(0), SharedTokenizer(letter_tokenizer()), letter_tokenizer()
     for longest in (12, 13):
         library.enable_truncation(longest, direction=side)
         sizes = [0, 3, 5, 7, 12, 13, 14, 15, 16, 40, 41]
         texts = [" ".join(draw.choices("abcdef", k=size)) for size in sizes]
         pairs = [(first, second) for first in texts for second in texts] + [(text,) for text in texts]
-        for pair, found in zip(pairs, encode(ours, pairs, longest, route=Route("", truncation_side=side)), strict=True):
+        for pair, found in zip(pairs, ours.encode(pairs, longest, route=Route("", truncation_side=side)), strict=True):
             wanted = library.encode(*pair)
             assert (found.ids, found.type_ids, found.offsets) == (wanted.ids, wanted.type_ids, wanted.offsets)
             assert bool(found.overflowing) == bool(wanted.overflowing)
-    assert len(encode(ours, [("a " * 300, "b " * 300)], 12)[0].overflowing) < 50
+    assert len(ours.encode([("a " * 300, "b " * 300)], 12)[0].overflowing) < 50

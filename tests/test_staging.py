@@ -1,5 +1,6 @@
 """The buffers that carry callers' arrays, with host memory standing in for the GPU's."""
 
+import contextlib
 import ctypes
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ from pipeline import BertfuseError
 from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.kernels.common.copying import copy_rows
 from pipeline.runtime import copier, cuda, results
+from pipeline.runtime.executor import Executor
 from pipeline.runtime.staging import Rounding, Staging
 
 
@@ -112,3 +114,33 @@ def test_pool_lends_memory_again_only_when_no_view_of_it_is_left(monkeypatch):
     pool.array((1, 1 << 19), byte)[...] = 3  # another size takes the idle memory's place
     del pool
     assert (view == 1).all()
+
+
+def test_started_runs_keep_their_own_results(monkeypatch):
+    """The stand-in GPU does its work only when it is waited for."""
+    queued = []
+
+    def synchronize(stream):
+        while queued:
+            queued.pop(0)()
+
+    def enqueue(shapes, addresses, stream):
+        size = shapes[0][1]
+        queued.append(lambda: np.add(at(addresses[0], size), 1, out=at(addresses[1], size)))
+
+    for name in ("PinnedMemory", "RegisteredMemory", "garbage"):
+        monkeypatch.setattr(cuda, name, host_memory)
+    for name in ("Stream", "Event"):
+        monkeypatch.setattr(cuda, name, lambda _: SimpleNamespace(handle=0))
+    monkeypatch.setattr(cuda, "copy", lambda *given: queued.append(lambda: ctypes.memmove(*given[:3])))
+    monkeypatch.setattr(cuda, "synchronize", synchronize)
+    byte = np.dtype(np.uint8)
+    program = SimpleNamespace(inputs={"x": byte}, outputs={"y": byte}, output_shapes=tuple, enqueue=enqueue)
+    executor = Executor([program], ["y"], contextlib.nullcontext())
+
+    inputs = [np.full((1, size), number, byte) for number, size in enumerate((5, 5, 1 << 18, 4 << 20, 7))]
+    started = [executor.start_arrays({"x": x}) for x in inputs]
+    assert queued
+    np.testing.assert_equal(executor.run_arrays({"x": inputs[0]})["y"], inputs[0] + 1)
+    started.append(executor.start_arrays({"x": inputs[1]}))
+    np.testing.assert_equal([dict(each) for each in started[::-1]], [{"y": x + 1} for x in [inputs[1], *inputs[::-1]]])

@@ -40,7 +40,7 @@ class Task(enum.Enum):
     ENTITIES = "token classification"
     SPAN = "question answering"
 
-    @property
+    @cached_property
     def texts_taken(self) -> int | None:
         """None is either one text or a pair."""
         return {Task.SCORE: None, Task.LABEL: None, Task.SPAN: 2}.get(self, 1)

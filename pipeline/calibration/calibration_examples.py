@@ -13,8 +13,9 @@ from pipeline.passes.ir.model import Model
 from pipeline.plugins.dtypes import Arrays
 from pipeline.plugins.errors import BertfuseError
 from pipeline.settings import DEFAULT_SEQUENCE
-from pipeline.text.batches import encode, feeds_of
+from pipeline.text.batches import Feeder
 from pipeline.text.readers import read_examples
+from pipeline.text.tokenising import SharedTokenizer
 from pipeline.validation.feeds import DISTINCT_ROWS, PADDINGS, make_feed
 
 _UNUSUAL_LENGTHS = (1, 2, 4, 8, 16, 32, 64)
@@ -48,7 +49,8 @@ def _from_text(path: Path, fused: Model, signature: Signature, count: int) -> li
     texts = list(dict.fromkeys(texts))
     chosen = random.Random(0).sample(texts, min(count, len(texts)))
     longest = signature.fixed(1) or min(signature.longest or DEFAULT_SEQUENCE, DEFAULT_SEQUENCE)
-    return [feeds_of(signature, [encoding]) for encoding in encode(tokenizer.load(fused.metadata), chosen, longest)]
+    encodings = SharedTokenizer(tokenizer.load(fused.metadata)).encode(chosen, longest)
+    return [Feeder(signature).feeds([encoding]) for encoding in encodings]
 
 
 def draw(path: Path, fused: Model, count: int) -> list[Arrays]:

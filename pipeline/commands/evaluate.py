@@ -117,7 +117,7 @@ _TASKS = {Task.SPAN: _answering, Task.EMBEDDING: _similarity, Task.SCORE: _scori
 def _predictions(runner: Runner, processor: Processor, task: _Task, label: str) -> tuple[Any, int]:
     """With the number of texts that were cut."""
     prepared, done = processor.prepare(task.texts, processor.request(), runner.profiles), itertools.count()
-    count = len(prepared.batches)
+    count = len(prepared.batches.groups)
 
     def run(feeds: Arrays) -> Arrays:
         show(label, next(done), count)

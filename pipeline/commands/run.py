@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from pipeline.deploy.ray_model import RayModel
 
 
-class _Answers:
+class Answers:
     """Answers joined to their input rows. An error ends them and is kept, so that the writer finishes its file."""
 
     def __init__(
@@ -92,7 +92,7 @@ def _examples(texts: Sequence[str], pair: str | None, source: Path | None, colum
     return InputFile(source or STDIN, columns)
 
 
-def _save(answers: _Answers, output: Path, task: Task) -> Path:
+def save(answers: Answers, output: Path, task: Task) -> Path:
     """Incomplete results never replace a file."""
     write, chunks = writers.writer_for(output, task), iter(answers)
     if (first := next(chunks, None)) is None:
@@ -155,11 +155,11 @@ def run(
         raise BertfuseError("standard output is closed: name a file with -o")
     with _model_at(path, on_ray, workers) as model:
         say(f"Running on {model.runs_on}.")
-        answers = _Answers(model, examples, columns.keep, {"prompt_name": prompt_name, "prompt": prompt})
+        answers = Answers(model, examples, columns.keep, {"prompt_name": prompt_name, "prompt": prompt})
         if output is None:
             writers.json_lines(stdout.buffer, answers)
         else:
-            output = _save(answers, output, model.task)
+            output = save(answers, output, model.task)
     for note in examples.notes() if isinstance(examples, InputFile) else []:
         say(note)
     for asked, name in answers.renamed.items():

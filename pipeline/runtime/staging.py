@@ -1,7 +1,7 @@
 """Runs a program on buffers of its own, so that its CUDA graphs serve callers' arrays wherever those lie."""
 
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -84,7 +84,13 @@ class Staging:
         return self._copier is not None and self.rounded(given) != given
 
     def run_arrays(self, feeds: Mapping[str, np.ndarray], stream: int) -> dict[str, np.ndarray]:
-        """With one copy to the GPU, and one back for small results."""
+        return self.start(feeds, stream)()
+
+    def start(self, feeds: Mapping[str, np.ndarray], stream: int) -> Callable[[], dict[str, np.ndarray]]:
+        """With one copy to the GPU, and one back for small results.
+
+        It returns a function that waits for the outputs. Until that has been called, the buffers are in use.
+        """
         arrays = [feeds[name] for name in self._program.inputs]
         given = tuple([array.shape for array in arrays])
         layout = self._layout_for(self.rounded(given))
@@ -96,19 +102,24 @@ class Staging:
         host, gpu, middle = self._host.address, self.memory.address, layout.middle
         cuda.copy(gpu, host, middle, stream)
         self._program.enqueue(layout.shapes, layout.addresses, stream)
-        outputs = zip(layout.outputs, self._by_token, strict=True)
-        views = [view[real] if by_token else view for view, by_token in outputs]
+        kinds = zip(layout.outputs, self._by_token, strict=True)
+        views = [view[real] if by_token else view for view, by_token in kinds]
         if layout.end - middle < SMALLEST_BYTES:
             cuda.copy(host + middle, gpu + middle, layout.end - middle, stream)
             lent: list[np.ndarray | None] = [None] * len(views)
         else:
             lent = list(self._fetch_each(layout, views, stream))
         results = [_touched_like(view) if array is None else array for view, array in zip(views, lent, strict=True)]
-        cuda.synchronize(stream)
-        for result, view, loan in zip(results, views, lent, strict=True):
-            if loan is None:
-                result[...] = view
-        return dict(zip(self._program.outputs, results, strict=True))
+
+        def finish() -> dict[str, np.ndarray]:
+            cuda.synchronize(stream)
+            for result, view, loan in zip(results, views, lent, strict=True):
+                if loan is None:
+                    result[...] = view
+            return outputs
+
+        outputs = dict(zip(self._program.outputs, results, strict=True))
+        return finish
 
     def _fetch_each(self, layout: _Layout, views: list[np.ndarray], stream: int) -> Iterator[np.ndarray | None]:
         """Starts each output's copy: straight into the array that it yields, or else into the output's view."""

@@ -1,7 +1,6 @@
 """The model behind the server. Several threads call it, so that tokenising one batch overlaps running another."""
 
 import enum
-import queue
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -82,12 +81,9 @@ class ServedModel:
         self.name, self.runs_on, self.pace = name, runner.name, pace
         self.precision = target.manifest.precision if target.manifest else "fp32"
         self._runner, self._running = runner, threading.Lock()
-        # A tokenizer serves one call at a time, so each thread takes one of its own.
-        self._processors: queue.LifoQueue[Processor] = queue.LifoQueue()
         self.record, self._token_output = record_of(target), _token_output(target)
-        for _ in range(pace.threads):
-            self._processors.put(processor := Processor(target, self.record))
-        self.longest = processor.longest
+        self._processor = Processor(target, self.record)
+        self.longest = self._processor.longest
 
     @property
     def has_token_vectors(self) -> bool:
@@ -96,9 +92,10 @@ class ServedModel:
 
     def _run(self, feeds: Arrays) -> Arrays:
         with self._running:
-            return self._runner.run(feeds)
+            return self._runner.start(feeds)
 
-    def _prepare(self, processor: Processor, inputs: Any, options: Options) -> Prepared:
+    def _prepare(self, inputs: Any, options: Options) -> Prepared:
+        processor = self._processor
         request = processor.request(options.prompt_name, "" if options.are_ids else None)
         if options.truncation_side:
             request = replace(request, route=replace(request.route, truncation_side=options.truncation_side))
@@ -112,7 +109,8 @@ class ServedModel:
                 processor.require_fit(Example("a pair", texts), request)
         return processor.prepare(inputs, request, self._runner.profiles)
 
-    def _rows(self, processor: Processor, prepared: Prepared, output: Output) -> Any:
+    def _rows(self, prepared: Prepared, output: Output) -> Any:
+        processor = self._processor
         if output is Output.TABLE:
             return processor.table(prepared, self._run).astype(np.float32, copy=False)
         if output is Output.ANSWERS:
@@ -123,19 +121,15 @@ class ServedModel:
         return processor.token_outputs(prepared, self._run, self._token_output)
 
     def answer(self, inputs: Sequence[Input], options: Options) -> Results:
-        processor = self._processors.get()
         try:
-            try:
-                prepared = self._prepare(processor, inputs, options)
-            except BertfuseError as error:
-                raise Refused(Reason.INVALID, str(error)) from error
-            try:
-                return Results(self._rows(processor, prepared, options.output), prepared.tokens, prepared.cut)
-            except BertfuseError as error:  # about tensors, so it quotes no text
-                say(f"The model failed: {error}")
-                raise Refused(Reason.BACKEND, str(error)) from error
-        finally:
-            self._processors.put(processor)
+            prepared = self._prepare(inputs, options)
+        except BertfuseError as error:
+            raise Refused(Reason.INVALID, str(error)) from error
+        try:
+            return Results(self._rows(prepared, options.output), prepared.tokens, prepared.cut)
+        except BertfuseError as error:  # about tensors, so it quotes no text
+            say(f"The model failed: {error}")
+            raise Refused(Reason.BACKEND, str(error)) from error
 
     def trial(self) -> tuple[list[Input], Options]:
         """A request that any working model answers."""

@@ -7,7 +7,8 @@ from pipeline.plugins.errors import BertfuseError
 from pipeline.text.examples import Example
 from pipeline.text.tasks import Task
 
-_CHARACTERS = 1 << 21
+MOST_CHARACTERS = 1 << 21
+_FEWEST_TEXTS = 64  # the tokenizer gives each of its threads whole texts
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,13 @@ class Chunk:
     texts: list[tuple[str, ...]] = field(default_factory=list)
 
 
-def chunks_of(examples: Iterable[Example], task: Task, size: int) -> Iterator[Chunk | BertfuseError]:
-    """A bad example ends them, and its error comes last, so that those before it are still answered."""
+def chunks_of(
+    examples: Iterable[Example], task: Task, size: int, enough: int = MOST_CHARACTERS
+) -> Iterator[Chunk | BertfuseError]:
+    """Each has up to `size` texts, and ends sooner once they have `enough` characters.
+
+    A bad example ends them, and its error comes last, so that those before it are still answered.
+    """
     chunk, characters, failures, taken = Chunk(), 0, [], task.texts_taken
     try:
         for example in examples:
@@ -28,7 +34,9 @@ def chunks_of(examples: Iterable[Example], task: Task, size: int) -> Iterator[Ch
             chunk.wheres.append(example.where)
             chunk.texts.append(example.texts)
             characters += sum(map(len, example.texts))
-            if len(chunk.texts) == size or characters > _CHARACTERS:
+            if len(chunk.texts) == size or characters > (
+                enough if len(chunk.texts) >= _FEWEST_TEXTS else MOST_CHARACTERS
+            ):
                 yield chunk
                 chunk, characters = Chunk(), 0
     except BertfuseError as error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from pipeline.plugins.errors import BertfuseError
 from pipeline.text.columns import OPENS_PAIR
@@ -10,6 +10,11 @@ from pipeline.text.lines import is_text, not_text
 
 MAX_CHARACTERS = 1 << 20  # of one text
 _COUNTS = {1: "one text", 2: "a pair of texts"}
+
+
+def is_plain(value: Any) -> TypeGuard[str]:
+    """Whether it is one text that can be taken as it is."""
+    return isinstance(value, str) and len(value) <= MAX_CHARACTERS and is_text(value)
 
 
 @dataclass(slots=True)  # a frozen one takes three times as long to make, and there is one for each row

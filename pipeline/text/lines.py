@@ -4,7 +4,6 @@ import bz2
 import gzip
 import io
 import lzma
-import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +14,6 @@ from pipeline.plugins.errors import BertfuseError
 
 STDIN = Path("standard input")
 MAX_LINE = 1 << 24  # characters, with all of its columns
-_UNDECODED = re.compile("[\ud800-\udfff]")  # undecodable bytes arrive as surrogates
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _NOT_TEXT = {
     b"\x1f\x8b": "is compressed with gzip: unpack it, or give a file whose name ends in .gz",
@@ -34,7 +32,10 @@ def format_of(path: Path) -> str:
 
 
 def is_text(text: str) -> bool:
-    return "\0" not in text and (text.isascii() or not _UNDECODED.search(text))
+    try:
+        return "\0" not in text and (text.isascii() or bool(text.encode()))
+    except UnicodeEncodeError:  # undecodable bytes arrive as surrogates
+        return False
 
 
 def not_text(where: str) -> BertfuseError:

@@ -3,28 +3,24 @@
 import functools
 import itertools
 import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pipeline.artifact.loading import Artifact
 from pipeline.artifact.record import DEFAULT, DOCUMENT, POOLING_MASK, QUERY, Record, Route, Task
-from pipeline.plugins.dtypes import Arrays
 from pipeline.plugins.errors import BertfuseError
 from pipeline.text import modules, squad, tasks, templates, token_ids
-from pipeline.text.batches import Batches, encode, require_whole_overflow, rows_of, were_cut
+from pipeline.text.batches import Batches, Feeder, Run
 from pipeline.text.examples import Example
 from pipeline.text.runner import longest_sequence
 from pipeline.text.tasks import Answer
+from pipeline.text.tokenising import SharedTokenizer, Texts, require_whole_overflow, were_cut
 
 if TYPE_CHECKING:
     from tokenizers import Encoding
-
-Run = Callable[[Arrays], Arrays]
-Texts = Sequence[tuple[str, ...]]
 
 
 @dataclass(frozen=True)
@@ -42,7 +38,7 @@ class Request:
 class Prepared:
     request: Request
     texts: Texts
-    windows: list[list["Encoding"]]  # each text's encodings, if its answer needs them
+    windows: list[list["Encoding"]]  # each text's encodings, for a task that may need several
     batches: Batches
     cut: list[bool]
     tokens: list[int]  # of each text, in all its windows
@@ -70,12 +66,13 @@ class Processor:
     def __init__(self, target: Artifact, record: Record | None = None) -> None:
         require_whole_overflow()
         self.record, self._signature = record or target.record(), target.signature
-        self._tokenizer, self._tokenizing = target.tokenizer(), threading.Lock()
+        tokenizer = target.tokenizer()
+        self._tokenizer, self._feeder = SharedTokenizer(tokenizer), Feeder(self._signature)
         self._longest = {n: longest_sequence(target, n) for n in {r.max_length for r in self.record.routes.values()}}
         self.longest = max(self._longest.values())  # of any route
         self._pools_by_mask = any(each.name == POOLING_MASK for each in self._signature.inputs)
         is_single = self.record.task.texts_taken == 1
-        self._types_are_zero = is_single and self._tokenizer and not any(self._tokenizer.encode("a").type_ids)
+        self._types_are_zero = is_single and tokenizer and not any(tokenizer.encode("a").type_ids)
         self._named: dict[str | None, Request] = {}
 
     def request(self, prompt_name: str | None = None, prompt: str | None = None) -> Request:
@@ -100,8 +97,7 @@ class Processor:
             )
         leaves_out_prompt = self._pools_by_mask or not all(module.include_prompt for module in route.modules)
         if prompt and leaves_out_prompt and not route.template:
-            with self._tokenizing:
-                (alone,) = encode(self._tokenizer, [(prompt,)], self.longest, route=route)
+            (alone,) = self._tokenizer.encode([(prompt,)], self.longest, route=route)
             prompt_length = len(alone) - sum(alone.special_tokens_mask[-1:])
         if self._types_are_zero:  # reading them would cost as much as reading the ids
             route = replace(route, token_types=False)
@@ -115,12 +111,10 @@ class Processor:
                 "give each text with its query, by --query, by --pair-column or as (query, text)"
             )
         if self.record.task is Task.SPAN and len(example.texts) == 2:
-            with self._tokenizing:
-                squad.require_short_question(self._tokenizer, example, request.longest)
+            squad.require_short_question(self._tokenizer, example, request.longest, request.route)
 
     def _whole_ids(self, route: Route, text: str) -> list[int]:
-        with self._tokenizing:
-            return encode(self._tokenizer, [(text,)], sys.maxsize, offsets=False, route=route)[0].ids
+        return self._tokenizer.encode([(text,)], sys.maxsize, offsets=False, route=route)[0].ids
 
     def encodings(self, texts: Texts, request: Request) -> tuple[list["Encoding"], list[bool]]:
         """One for each text, and whether that was cut."""
@@ -131,8 +125,7 @@ class Processor:
             texts = [(templates.filled(route.template, request.prompt, text),) for text in texts]
         elif request.prompt:
             texts = [(request.prompt + text[0], *text[1:]) for text in texts]
-        with self._tokenizing:
-            encodings = encode(self._tokenizer, texts, request.longest, offsets=offsets, route=route)
+        encodings = self._tokenizer.encode(texts, request.longest, offsets=offsets, route=route)
         cut = were_cut(encodings, request.longest)
         if route.template:
             ids_of = functools.partial(self._whole_ids, route)
@@ -145,52 +138,51 @@ class Processor:
     def prepare(self, texts: Texts, request: Request, profiles: Sequence[Sequence[int]]) -> Prepared:
         route, task = request.route, self.record.task
         if task is Task.SPAN:
-            with self._tokenizing:
-                windows = squad.windows_of(self._tokenizer, texts, request.longest, route)
+            windows = squad.windows_of(self._tokenizer, texts, request.longest, route)
             encodings, cut = [*itertools.chain(*windows)], [False] * len(texts)
+            lengths = list(map(len, encodings))
             tokens = [sum(map(len, each)) for each in windows]
         else:
             encodings, cut = self.encodings(texts, request)
-            by_token = task in (Task.ENTITIES, Task.MULTI_VECTOR) or route.token_weights
-            windows = [[each] for each in encodings] if by_token else []
-            tokens = list(map(len, encodings))
-        run_encodings = [] if route.token_weights else encodings
-        batches = Batches(self._signature, profiles, run_encodings, route, request.prompt_length)
+            windows = []
+            tokens = lengths = list(map(len, encodings))
+        groups = [] if route.token_weights else self._feeder.groups(profiles, lengths)
+        batches = Batches(self._feeder, encodings, groups, route, request.prompt_length)
         return Prepared(request, texts, windows, batches, cut, tokens)
 
     def prepare_ids(self, rows: list[list[int]], request: Request, profiles: Sequence[Sequence[int]]) -> Prepared:
         """For an embedding model. The ids are whole: they get no prompt and no special tokens."""
         route = request.route
-        with self._tokenizing:
-            (sample,) = encode(self._tokenizer, [("a",)], request.longest, route=route)
-        assert self._tokenizer
-        vocabulary = self._tokenizer.get_vocab_size()
+        (sample,) = self._tokenizer.encode([("a",)], request.longest, route=route)
+        vocabulary = self._tokenizer.library.get_vocab_size()
         encodings: list[Any] = token_ids.checked(rows, sample, vocabulary, request.longest, route.truncation_side)
-        batches = Batches(self._signature, profiles, [] if route.token_weights else encodings, route)
-        windows, cut = [[each] for each in encodings], [len(ids) > request.longest for ids in rows]
-        return Prepared(request, [("",)] * len(rows), windows, batches, cut, list(map(len, encodings)))
+        tokens = list(map(len, encodings))
+        groups = [] if route.token_weights else self._feeder.groups(profiles, tokens)
+        batches, cut = Batches(self._feeder, encodings, groups, route), [len(ids) > request.longest for ids in rows]
+        return Prepared(request, [("",)] * len(rows), [], batches, cut, tokens)
 
     def shortened(self, texts: Sequence[str], tokens: int) -> list[str]:
         """The start of each text, up to so many tokens."""
-        with self._tokenizing:
-            bare = Route("", add_special_tokens=False)
-            encodings = encode(self._tokenizer, [(text,) for text in texts], self.longest, route=bare)
+        bare = Route("", add_special_tokens=False)
+        encodings = self._tokenizer.encode([(text,) for text in texts], self.longest, route=bare)
         ends = (each.offsets[tokens - 1][1] if len(each) > tokens else None for each in encodings)
         return [text[:end] for text, end in zip(texts, ends, strict=True)]
 
     def token_outputs(self, prepared: Prepared, run: Run, output: str) -> list[np.ndarray]:
         """Each text's part of an output that has a vector for each token."""
-        rows = rows_of(run, [output], prepared.batches)
+        rows = prepared.batches.rows(run, [output])
         return [vectors[:tokens] for (vectors,), tokens in zip(rows, prepared.tokens, strict=True)]
 
     def outputs(self, prepared: Prepared, run: Run) -> Iterator[tuple[list[int], np.ndarray]]:
         """For each batch, the indices of its texts and their rows of the route's output."""
-        request = prepared.request
-        for batch in prepared.batches:
-            rows = run(batch.feeds)[request.route.output][: len(batch.indices)]
-            if request.route.modules:
-                rows = modules.apply(request.route.modules, rows, np.array(batch.lengths), request.prompt_length)
-            yield batch.indices, rows[:, : request.truncate_dim] if self.record.task is Task.EMBEDDING else rows
+        request, route = prepared.request, prepared.request.route
+        width = request.truncate_dim if self.record.task is Task.EMBEDDING else None
+        for indices, outputs in prepared.batches.outputs(run):
+            rows = outputs[route.output][: len(indices)]
+            if route.modules:
+                lengths = np.array([prepared.tokens[index] for index in indices])
+                rows = modules.apply(route.modules, rows, lengths, request.prompt_length)
+            yield indices, rows[:, :width] if width else rows
 
     def table(self, prepared: Prepared, run: Run) -> np.ndarray:
         """An output that has one vector for each text, in their order."""
@@ -203,22 +195,25 @@ class Processor:
 
     def span_logits(self, prepared: Prepared, run: Run) -> Iterator[tuple[str, squad.Windows]]:
         """Each context with its windows and their logits."""
-        rows = iter(rows_of(run, self._signature.outputs, prepared.batches))
+        rows = iter(prepared.batches.rows(run, self._signature.outputs))
         for (_, context), windows in zip(prepared.texts, prepared.windows, strict=True):
             yield context, [(window, next(rows)) for window in windows]
 
-    def _answer(self, prepared: Prepared, index: int, row: np.ndarray) -> Answer:
+    def _batch_answers(self, prepared: Prepared, indices: list[int], rows: np.ndarray) -> list[Answer]:
+        request = prepared.request
         if self.record.task is Task.SPARSE:
-            return tasks.sparse(row, prepared.request.route)
-        (encoding,) = prepared.windows[index]
-        if self.record.task is Task.MULTI_VECTOR:
-            return tasks.token_vectors(row, encoding.ids, prepared.request.route, prepared.request.truncate_dim)
-        return tasks.entities(row, self.record.labels, prepared.texts[index][0], encoding)
+            return [tasks.sparse(row, request.route) for row in rows]
+        encodings = [prepared.batches.encodings[index] for index in indices]
+        if self.record.task is Task.ENTITIES:
+            return tasks.entities(rows, self.record.labels, [prepared.texts[index][0] for index in indices], encodings)
+        pairs = zip(rows, encodings, strict=True)
+        return [tasks.token_vectors(row, encoding, request.route, request.truncate_dim) for row, encoding in pairs]
 
     def answers(self, prepared: Prepared, run: Run) -> list[Answer]:
         route = prepared.request.route
         if route.token_weights:
-            return [tasks.weighted_tokens(each.ids, route.token_weights.values, route) for (each,) in prepared.windows]
+            weights = route.token_weights.values
+            return [tasks.weighted_tokens(each.ids, weights, route) for each in prepared.batches.encodings]
         match self.record.task:
             case Task.EMBEDDING:
                 return [{"embedding": vector} for vector in self.table(prepared, run)]
@@ -227,10 +222,10 @@ class Processor:
             case Task.LABEL:
                 return tasks.classes(self.table(prepared, run), self.record)
             case Task.SPAN:
-                return [asdict(squad.best_span(*each)) for each in self.span_logits(prepared, run)]
+                return [vars(span) for span in squad.best_spans(list(self.span_logits(prepared, run)))]
         answers = {  # batch by batch, since these outputs are far larger than their answers
-            index: self._answer(prepared, index, row)
+            index: answer
             for indices, rows in self.outputs(prepared, run)
-            for index, row in zip(indices, rows, strict=True)
+            for index, answer in zip(indices, self._batch_answers(prepared, indices, rows), strict=True)
         }
         return [answers[index] for index in range(len(answers))]

@@ -21,6 +21,7 @@ _CPU_BATCH = 16
 class Runner:
     name: str  # what runs, for the user
     run: Callable[[Arrays], Arrays]
+    start: Callable[[Arrays], Arrays]  # as `run`, but the GPU may be at work until the outputs are read
     profiles: Sequence[Sequence[int]]
 
 
@@ -33,7 +34,7 @@ def longest_sequence(target: Artifact, max_length: int | None = None) -> int:
 
 def on_cpu(name: str, model: Model, longest: int, optimise: bool = False) -> Runner:
     run = functools.partial(cpu.run_checked, cpu.open_checked(model, optimise, longest=longest))
-    return Runner(name, run, by_tokens(_CPU_BATCH * DEFAULT_SEQUENCE, DEFAULT_SEQUENCE, longest))
+    return Runner(name, run, run, by_tokens(_CPU_BATCH * DEFAULT_SEQUENCE, DEFAULT_SEQUENCE, longest))
 
 
 @contextmanager
@@ -45,4 +46,4 @@ def runner_of(target: Artifact, longest: int, device: int = 0) -> Iterator[Runne
         yield on_cpu(name, as_reference(target.model), longest)
     else:
         with Session(target, device) as session:
-            yield Runner("the engine", session.run, target.manifest.profiles)
+            yield Runner("the engine", session.run, session.start, target.manifest.profiles)
