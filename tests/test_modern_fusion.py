@@ -317,7 +317,8 @@ def test_engine_takes_just_the_rows_whose_pooled_token_it_gets_right(parts, near
 
 
 def test_last_word_that_lies_in_padding_out_of_reach_is_refused_and_never_a_test_input():
-    model = graphs.pre_norm("rms", 1, lambda b, x, mask: {"y": b.chosen(x, "last_word")}, reach_back=2, reach_ahead=0)
+    window = {"reach_back": 2, "reach_ahead": 0, "padded_queries": "attend_or_mean"}
+    model = graphs.pre_norm("rms", 1, lambda b, x, mask: {"y": b.chosen(x, "last_word")}, **window)
     signature, mask = Signature.of(model.graph), np.array([[1, 1, 0, 0, 0]])
     signature.require_real_ends(make_feed(signature, 4, 40, PADDINGS).arrays)
     signature.require_real_ends({"input_ids": np.array([[5, 5, 5, 5, 0]]), "attention_mask": mask})

@@ -125,7 +125,8 @@ def _padded_queries(masking: Masking, scores: Scores, longest: Sample, may_blind
         return "attend"
     first_alone, last_alone = trials(longest, masking.mask)[-2:]
     rows = [*blind_rows(longest, first_alone, -1), *blind_rows(longest, last_alone, 0)]
-    return "attend_or_mean" if are_level(rows) else "attend"
+    # A weak fill gives some other mixture of padding's values, which an engine lacks just the same.
+    return "attend_or_mean" if any(np.isfinite(row).any() for row in rows) else "attend"
 
 
 def _explains(masking: Masking, rows: Rows, real: np.ndarray | None) -> bool:

@@ -276,14 +276,16 @@ def picks_token(node: gs.Node) -> bool:
 def reach_needed_by(pool: gs.Node, graph: gs.Graph) -> tuple[int, int] | None:
     """How far back and ahead of the token that a node picks a real one must lie, if there is a limit.
 
-    Otherwise that token is padding which attends to no real token, and an export's answer comes from other padding.
+    Otherwise that token is padding which attends to no real token, and the export's answer comes from other padding.
+    Attention that gives such a token zeros sets no limit, since the kernels do so too.
     """
     if not picks_token(pool):
         return None
     masked = [node.attrs for node in plugins_in(graph) if of(node).attends and "mask" in operands(node)]
+    mixing = [each for each in masked if each["padded_queries"] != "attend"]
 
     def least(name: str) -> int:
-        reaches = (0 if each["padded_queries"] == "mean" else each[name] for each in masked)
+        reaches = (0 if each["padded_queries"] == "mean" else each[name] for each in mixing)
         return min([MAX_SEQUENCE, *(reach for reach in reaches if reach != attention.UNLIMITED)])
 
     back = MAX_SEQUENCE if pool.attrs["mode"] == "first" else least("reach_back")
