@@ -92,14 +92,16 @@ def _examine(
     target: Artifact, reference: Model, feeds: list[Feed] | None, least_cosine: float | None, wants_layers: bool = False
 ) -> Report:
     _require_same_interface(target.signature, reference)
-    comparison = comparison_of(target, feeds or feeds_of(target, on_gpu=target.why_not_runnable() is None))
+    feeds = feeds or feeds_of(target, on_gpu=target.why_not_runnable() is None)
+    comparison = comparison_of(target, feeds, lambda: references[0][0])
     # Rounding that `fuse` dropped must not hide a mistake, so the usual limit holds against the export without it.
     rounded = Comparison(comparison.feeds, min(least_cosine or 1, EIGHT_BIT_COSINE), comparison.unpadded, by_row=True)
-    references = [(reference, comparison)]
+    references: list[tuple[Model, Comparison]] = [(reference, comparison)]
     if trained.dropped_pairs(target.model) and not comparison.by_row and (unrounded := without_rounding(reference)):
         references, reference = [(unrounded, comparison), (reference, rounded)], unrounded
         least_cosine = None if least_cosine == rounded.least_cosine else least_cosine
-    comparison.least_cosine = least_cosine or comparison.least_cosine
+    if least_cosine:  # the user's limit holds for every vector
+        comparison.least_cosine, comparison.rounding = least_cosine, None
     ran, not_run, model, tapped = _run(target, references)
 
     fault, by_layer = comparison.first_fault, []

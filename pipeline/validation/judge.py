@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import ml_dtypes
@@ -10,12 +10,16 @@ import numpy as np
 
 from pipeline.plugins.dtypes import EIGHT_BITS
 from pipeline.validation.feeds import Feed
+from pipeline.validation.rounding import Rounding
 
 EXACT = 1e-4  # the most that an element may differ in FP32, as a share of 1 + its size
 EIGHT_BIT_COSINE = 0.95
 LEAST_COSINE = {"fp16": 0.999, "bf16": 0.99, "fp32": None, **dict.fromkeys(EIGHT_BITS, EIGHT_BIT_COSINE)}
 # Shorter vectors are logits. Their direction means little near zero, so their error counts against at least 1.
 _SHORTEST_DIRECTION = 32
+# Where rounding alone moves a vector far, it may be off by so many times the furthest that it was seen to move.
+_ROUNDING_MARGIN = 3
+_MOST_SENSITIVE = 1 / 3  # of a batch's vectors. A model with more needs more bits.
 
 
 @dataclass(frozen=True)
@@ -25,43 +29,89 @@ class Verdict:
     least_cosine: float | None
     largest_difference: float
     fault: str | None
-    share_of_limit: float = math.inf  # the worst error over the most that it may be
+    share_of_limit: float = math.inf  # the worst error over the usual limit
+    sensitive: int = 0  # the vectors past that limit, if rounding alone explains them all
 
 
-def judge(name: str, feed: Feed, found: np.ndarray, wanted: np.ndarray, least: float | None, unpadded: bool) -> Verdict:
+def _error_at(cosine: float) -> float:
+    return math.sqrt(1 - cosine**2)
+
+
+def _vectors(values: np.ndarray, by_token: bool) -> np.ndarray:
+    return np.atleast_2d(values[..., None] if by_token or values.ndim == 1 else values).astype(np.float64)
+
+
+def _errors(got: np.ndarray, reference: np.ndarray, by_element: bool) -> np.ndarray:
+    """One for each vector."""
+    difference = np.abs(got - reference)
+    if by_element:
+        return (difference / (1 + np.abs(reference))).max(-1)
+    shortest = 1e-30 if got.shape[-1] >= _SHORTEST_DIRECTION else 1
+    return np.linalg.norm(difference, axis=-1) / np.maximum(np.linalg.norm(reference, axis=-1), shortest)
+
+
+def _beyond_rounding(
+    errors: np.ndarray, judged: np.ndarray, limit: float, moves: Callable[[int], Iterator[np.ndarray]]
+) -> np.ndarray:
+    """Which vectors past the limit rounding does not explain. `moves` gives a row's errors under each rounding."""
+    past = errors > limit
+    if past.sum() > math.ceil(_MOST_SENSITIVE * judged.sum()):
+        return past
+    for row in np.unique(past.nonzero()[0]):
+        if np.median(errors[[row]][judged[[row]]]) > _error_at(EIGHT_BIT_COSINE):  # whatever the cause, a text is lost
+            return past
+        for moved in moves(row):
+            past[row] &= ~(errors[row] <= _ROUNDING_MARGIN * moved[0])
+            if not past[row].any():
+                break
+        else:
+            past[np.arange(len(past)) != row] = False  # the others have not been tried
+            break
+    return past
+
+
+def judge(
+    name: str,
+    feed: Feed,
+    found: np.ndarray,
+    wanted: np.ndarray,
+    least: float | None,
+    unpadded: bool,
+    rounding: Rounding | None = None,
+) -> Verdict:
     """With a least cosine, a vector's error may be what a turn by that angle gives. Without, EXACT applies."""
     if found.shape != wanted.shape:
         return Verdict(name, feed.label, None, math.inf, f"has shape {list(found.shape)}, not {list(wanted.shape)}")
-    if not np.isfinite(wide := found.astype(np.float64)).all():
-        where = np.argwhere(~np.isfinite(wide))[0].tolist()
-        return Verdict(name, feed.label, None, math.inf, f"is NaN or infinite at {where}")
-    rounding = 2 * float(ml_dtypes.finfo(found.dtype).eps) if found.dtype.itemsize == 2 else 0
     by_token = unpadded and found.shape == feed.real.shape
-    got, reference = (
-        np.atleast_2d(v[..., None] if by_token or v.ndim == 1 else v) for v in (wide, wanted.astype(np.float64))
-    )
-    places = np.argwhere(feed.real if unpadded else np.ones(got.shape[:-1], bool))
-    got, reference = got[tuple(places.T)], reference[tuple(places.T)]
+    got, reference = _vectors(found, by_token), _vectors(wanted, by_token)
+    if not (is_finite := np.isfinite(got).reshape(found.shape)).all():
+        return Verdict(name, feed.label, None, math.inf, f"is NaN or infinite at {np.argwhere(~is_finite)[0].tolist()}")
+    stored = 2 * float(ml_dtypes.finfo(found.dtype).eps) if found.dtype.itemsize == 2 else 0
+    limit = EXACT + stored if least is None else _error_at(least)
+    judged = np.ones(got.shape[:-1], bool)
+    if unpadded:
+        judged[~feed.real] = False
+    got, reference, errors = got[judged], reference[judged], np.zeros(judged.shape)
+    errors[judged] = np.nan_to_num(_errors(got, reference, least is None), nan=np.inf)
 
-    difference, size = np.abs(got - reference), np.linalg.norm(reference, axis=-1)
+    def moves(row: int) -> Iterator[np.ndarray]:
+        for pair in rounding.draws(feed, name, row) if rounding else ():
+            yield _errors(_vectors(pair[0], by_token), _vectors(pair[1], by_token), least is None)
+
+    wrong = errors > limit
+    if rounding and wrong.any() and found.shape[:1] == feed.real.shape[:1]:
+        wrong = _beyond_rounding(errors, judged, limit, moves)
     has_direction = got.shape[-1] >= _SHORTEST_DIRECTION
-    lengths = size * np.linalg.norm(got, axis=-1)
-    cosines = np.divide((got * reference).sum(-1), lengths, out=np.ones_like(size), where=lengths > 0)
-    if least is None:
-        errors, limit = (difference / (1 + np.abs(reference))).max(-1), EXACT + rounding
-    else:
-        errors = np.linalg.norm(difference, axis=-1) / np.maximum(size, 1e-30 if has_direction else 1)
-        limit = math.sqrt(1 - least**2)
-    worst = int(np.argmax(errors))
-    fault = (
-        None
-        if errors[worst] <= limit
-        else f"is off by {errors[worst]:.2g} (limit {limit:.2g}) at {places[worst].tolist()}"
-    )
-    if fault and least and has_direction:
-        fault += f", where the cosine is {cosines[worst]:.4f},"
-    least_found, share = float(cosines.min()) if has_direction else None, float(errors[worst]) / max(limit, 1e-30)
-    return Verdict(name, feed.label, least_found, float(difference.max()), fault, share)
+    lengths = np.linalg.norm(reference, axis=-1) * np.linalg.norm(got, axis=-1)
+    cosines = np.divide((got * reference).sum(-1), lengths, out=np.ones_like(lengths), where=lengths > 0)
+    fault = None
+    if wrong.any():
+        worst = int(np.argmax(np.where(wrong, errors, 0)[judged]))
+        fault = f"is off by {errors[judged][worst]:.2g} (limit {limit:.2g}) at {np.argwhere(judged)[worst].tolist()}"
+        fault += f", where the cosine is {cosines[worst]:.4f}," * bool(least and has_direction)
+    least_found, share = float(cosines.min()) if has_direction else None, float(errors.max()) / max(limit, 1e-30)
+    sensitive = 0 if fault else int((errors > limit).sum())
+    return Verdict(name, feed.label, least_found, float(np.abs(got - reference).max()), fault, share, sensitive)
 
 
 @dataclass
@@ -72,6 +122,7 @@ class Comparison:
     least_cosine: float | None
     unpadded: Collection[str]
     by_row: bool = False  # 8 bits are judged on each row's tokens together
+    rounding: Rounding | None = None  # asked only about vectors that are past the limit
     verdicts: list[Verdict] = field(default_factory=list)
     calls: int = 0
 
@@ -96,8 +147,9 @@ class Comparison:
         self.calls += 1
         if self.by_row:
             found, wanted = ({name: self._rows(name, v, feed) for name, v in side.items()} for side in (found, wanted))
+        unpadded = () if self.by_row else self.unpadded
         verdicts = [
-            judge(name, feed, found[name], values, self.least_cosine, name in self.unpadded and not self.by_row)
+            judge(name, feed, found[name], values, self.least_cosine, name in unpadded, self.rounding)
             if name in found
             else Verdict(name, feed.label, None, math.inf, "is missing")
             for name, values in wanted.items()

@@ -13,6 +13,7 @@ import numpy as np
 
 from pipeline.artifact.loading import Artifact
 from pipeline.console import printable
+from pipeline.passes.limits.run_cost import read_runnable
 from pipeline.settings import ENGINE
 from pipeline.validation.judge import Comparison
 from pipeline.validation.suite import comparison_of, feeds_of
@@ -21,7 +22,9 @@ from pipeline.validation.suite import comparison_of, feeds_of
 @functools.cache
 def _comparison() -> Comparison:
     target = Artifact.at(Path(os.environ.get("BERTFUSE_TARGET", ENGINE)))
-    return comparison_of(target, feeds_of(target, on_gpu=False))
+    export = target.reference
+    original = functools.partial(read_runnable, export) if export and export.is_file() else None
+    return comparison_of(target, feeds_of(target, on_gpu=False), original)
 
 
 def load_data() -> Iterator[dict[str, np.ndarray]]:

@@ -45,3 +45,8 @@ def _summary(verdicts: list[Verdict]) -> Iterator[str]:
         cosines = [verdict.least_cosine for verdict in own if verdict.least_cosine is not None]
         cosine = f"lowest cosine similarity {min(cosines):.6f}, " if cosines else ""
         yield f"  {name}: {cosine}largest difference {max(verdict.largest_difference for verdict in own):.2g}"
+        if sensitive := sum(verdict.sensitive for verdict in own):
+            yield (
+                f"    Past the limit: {sensitive} of its vectors. Rounding moves those as far in the original model, "
+                "so they pass."
+            )

@@ -1,14 +1,16 @@
 """The inputs and the tolerance that an engine or a fused file is validated with."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pipeline.artifact.loading import Artifact
+from pipeline.passes.ir.model import Model
 from pipeline.plugins import ops
 from pipeline.plugins.dtypes import EIGHT_BITS
 from pipeline.plugins.ops.attention import Attention
 from pipeline.settings import DEFAULT_SEQUENCE
 from pipeline.validation.feeds import PADDINGS, Feed, all_feeds
 from pipeline.validation.judge import LEAST_COSINE, Comparison
+from pipeline.validation.rounding import Rounding
 
 _CPU_BATCH, _CPU_LENGTH = len(PADDINGS), 2048
 
@@ -37,15 +39,16 @@ def _judged_at_real_tokens(artifact: Artifact) -> Sequence[str]:
     The kernels give it another value than the export does, even in an engine that computes padding.
     """
     graph, signature = artifact.model.graph, artifact.signature
-    nodes = (node for node in ops.plugins_in(graph) if ops.of(node).attends)
-    # The width does not matter here, and a node that writes 8 bits declares none.
-    attentions = (Attention.described(ops.operands(node), node.attrs, width=0) for node in nodes)
+    attentions = (Attention.of(node) for node in ops.plugins_in(graph) if ops.of(node).attends)
     if signature.unpadded or not artifact.manifest or not any(a.has_reach or a.has_position_terms for a in attentions):
         return signature.unpadded
     lengths = {tensor.name: tensor.shape[1] for tensor in graph.outputs if len(tensor.shape or ()) > 1}
     return [name for name, length in lengths.items() if not isinstance(length, int) or length == signature.fixed(1)]
 
 
-def comparison_of(artifact: Artifact, feeds: list[Feed]) -> Comparison:
+def comparison_of(artifact: Artifact, feeds: list[Feed], original: Callable[[], Model] | None = None) -> Comparison:
+    """Given the original, it allows for what rounding to 16 or 32 bits does to that."""
     precision = artifact.manifest.precision if artifact.manifest else "fp32"
-    return Comparison(feeds, LEAST_COSINE[precision], _judged_at_real_tokens(artifact), by_row=precision in EIGHT_BITS)
+    by_row, longest = precision in EIGHT_BITS, max((feed.real.shape[1] for feed in feeds), default=0)
+    rounding = Rounding(original, precision, longest) if original and not by_row else None
+    return Comparison(feeds, LEAST_COSINE[precision], _judged_at_real_tokens(artifact), by_row, rounding)

@@ -47,6 +47,13 @@ ATTRIBUTES = {
 SHARED_TABLES = ("rotary", "distance_buckets")  # a file holds equal ones once, however many layers read them
 
 
+def _projection(node: gs.Node) -> tuple[int, int]:
+    """The width of Q, K and V together, and their heads."""
+    given, heads = operands(node), node.attrs["num_heads"]
+    width = given["kernel"].shape[0] if "kernel" in given else given["qkv"].shape[-1]
+    return width, heads + 2 * (node.attrs["num_kv_heads"] or heads)
+
+
 @dataclass(frozen=True)
 class Attention:
     """softmax(scale * Q K' + bias) V for each head."""
@@ -83,7 +90,11 @@ class Attention:
 
     @staticmethod
     def of(node: gs.Node) -> "Attention":
-        return Attention.described(operands(node), node.attrs, node.outputs[0].shape[-1])
+        """Of a node at any stage. In an engine, one that writes 8 bits declares no shape for its output."""
+        if (width := node.outputs[0].shape[-1]) is None:
+            projected, heads = _projection(node)
+            width = projected // heads * node.attrs["num_heads"]
+        return Attention.described(operands(node), node.attrs, width)
 
     @property
     def width(self) -> int:
@@ -145,8 +156,7 @@ def check(node: gs.Node) -> None:
     if ("query_gamma" in tables) != ("key_gamma" in tables) or ("distance_buckets" in tables) != bool(terms):
         raise ValueError("it lacks one of the operands that go together")
     by_channel = [*terms, *(tables[role] for role in ("query_gamma", "key_gamma", "rotary") if role in tables)]
-    projected = tables["kernel"].shape[0] if "kernel" in tables else tables["qkv"].shape[-1]
-    heads = node.attrs["num_heads"] + 2 * (node.attrs["num_kv_heads"] or node.attrs["num_heads"])
+    projected, heads = _projection(node)
     if any(table.shape[-1] * heads != projected for table in by_channel):
         raise ValueError("a table is not as wide as its heads")
     if terms:
