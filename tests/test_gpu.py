@@ -68,6 +68,23 @@ def test_lengths_in_any_order_with_and_without_graphs(model, session):
             assert_same(session.run(feeds), first)
 
 
+def test_started_runs_are_read_later_in_any_order_by_any_thread(session):
+    masks = [ragged(7), np.ones((16, 512)), ragged(33, 5), np.ones((16, 500)), ragged(7)]
+    every = [feeds_for(mask, seed) for seed, mask in enumerate(masks)]
+    wanted = list(map(session.run, every))
+
+    def start_and_read(_):
+        started = list(map(session.start, every))
+        for found, right in zip(started[::-1], wanted[::-1], strict=True):
+            assert_same(found, right)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(start_and_read, range(12)))
+    last = session.start(every[1])
+    session.close()
+    assert_same(last, wanted[1])
+
+
 @pytest.mark.parametrize(
     ("width", "heads", "precision"),
     [
