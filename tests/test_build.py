@@ -34,7 +34,7 @@ from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.codegen.compiler import compile_all, job_of
 from pipeline.plugins.codegen.warpgroups import aligned
 from pipeline.plugins.dtypes import BFLOAT16, FLOAT16, FLOAT32
-from pipeline.plugins.launches import plan_of
+from pipeline.plugins.launches import plan_of, portable_tiles
 from pipeline.plugins.launches.attaching import plans_of
 from pipeline.settings import Settings
 from pipeline.stages.build import build, build_into, engine_folder
@@ -75,6 +75,18 @@ def test_bert_base_compiles_to_tensor_core_code_within_shared_memory(arch, instr
     assert toolkit[1] == "12", "a CUDA 12 driver could not load it"
     code = dumped(binary, tmp_path, "-sass")
     assert [name for name in instructions if name not in code] == []
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_100", "sm_120"])
+def test_largest_tiles_that_tuning_tries_fit_in_shared_memory(arch):
+    graph, target = lowering.lower(encoder(768, 12), FLOAT16).model.graph, Architecture.named(arch)
+    (node,) = (node for node in graph.nodes if node.op == "NormFC")
+    plans = [
+        plan_of(node, target, 1, 64, lambda problem, rows, index=index: portable_tiles.candidates(problem, rows)[index])
+        for index in (0, 2)
+    ]
+    binaries = compile_all(job_of(plan.launches[0], target) for plan in plans)
+    assert [0.75 < binary.shared_bytes / target.shared_bytes <= 1 for binary in binaries.values()] == [True, True]
 
 
 @pytest.mark.parametrize("heads", [12, 24])

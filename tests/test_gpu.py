@@ -279,7 +279,7 @@ def test_tuned_build_is_right_and_its_cache_is_reused(model, tmp_path):
     for name, tune in (("tuned", True), ("reused", False)):
         with engine_folder(tmp_path / name) as folder:
             build_into(folder, model, None, Settings(tune=tune, **chosen))
-    assert len(json.loads((tmp_path / "t.json").read_text())["winners"]) == 16 * cuda.device_at(0).arch.count("sm_90")
+    assert len(json.loads((tmp_path / "t.json").read_text())["winners"]) == 16
     assert (tmp_path / "tuned/lowered.onnx").read_bytes() == (tmp_path / "reused/lowered.onnx").read_bytes()
     assert_right(model, feeds := feeds_for(ragged(64, 50, 64, 9)), Session(tmp_path / "tuned").run(feeds))
 

@@ -8,13 +8,14 @@ import pytest
 
 from pipeline.backends import direct
 from pipeline.plugins.architecture import Architecture
-from pipeline.plugins.launches import attention, gemm, sm90_gemm, tiles
+from pipeline.plugins.launches import attention, gemm, portable_tiles, sm90_gemm, tiles
 from pipeline.plugins.launches.attaching import attach_kernels
 from pipeline.plugins.launches.problem import slots_for
 from pipeline.plugins.launches.tiles import TileShape
 from pipeline.plugins.plan import Expr
 from pipeline.runtime import cuda
 from pipeline.runtime.executor import Executor
+from pipeline.stages import tuning
 from tests.graphs import assert_close, encoder, feeds_for, lowered_for, on_gpu, open_library, ragged, reference
 from tests.stepwise import Stepwise
 
@@ -122,3 +123,39 @@ def test_kernels_of_older_gpus(precision, library):
     features = 89 if precision == "fp8" else 80
     shapes = [(1, 1), (1, 63), (3, 129), (9, 129)]
     assert_right_at(shapes, encoder(320, 5, layers=2), precision, library, features=features)
+
+
+@pytest.mark.parametrize(("features", "precision"), [(80, "fp16"), (89, "fp8"), (100, "fp16")])
+@pytest.mark.parametrize("shape", portable_tiles.SHAPES, ids=id_of)
+def test_portable_tile(shape, features, precision, library, monkeypatch):
+    """Where the tile can be split, it is. Before sm_100, that one's tiles and TMA run on this GPU's tensor cores."""
+    here = Architecture.named(cuda.device_at(0).arch)
+    if Architecture(features, features).shared_bytes > here.shared_bytes or (precision == "fp8" and not here.has_fp8):
+        pytest.skip(f"this GPU cannot stand in for sm_{features}")
+
+    def choose(problem, rows):
+        candidates = portable_tiles.candidates(problem, rows)
+        return next((t for t in candidates[::-1] if (t.m, t.n, t.k * problem.itemsize // 2) == shape), None)
+
+    monkeypatch.setattr(gemm, "BOUNDS", ())
+    monkeypatch.setattr(gemm, "PROCESSORS", Expr.of(4))
+    shapes = [(1, 1), (1, 193), (3, 129)]
+    assert_right_at(shapes, encoder(320, 5), precision, library, features=features, choose=choose)
+
+
+def test_tuner_times_the_tiles_of_an_older_gpu_and_its_winners_run(library, tmp_path, monkeypatch):
+    monkeypatch.setattr(gemm, "BOUNDS", (128,))
+    model, path, chosen = encoder(256, 4), tmp_path / "timings.json", {}
+    target = Architecture(Architecture.named(cuda.device_at(0).arch).capability, 86)
+    graph = lowered_for(model, "fp16").graph
+    tuning.tune(tuning.TimingCache(path, tuning=True), graph, target, (4, 128), library, lambda *_: None)
+    stored = tuning.TimingCache(path, tuning=False)
+    assert len(stored.winners) == 4 * 2  # a layer's GEMMs, in two ranges
+    assert all(label.endswith(" portable") for label in stored.winners.values())
+
+    def choose(problem, rows):
+        chosen[tiles.key_of(problem, rows)] = tile = stored.winner(problem, rows)
+        return tile
+
+    assert_right_at([(1, 128), (4, 100)], model, "fp16", library, features=86, choose=choose)
+    assert {key: tiles.label_of(tile) for key, tile in chosen.items() if tile} == stored.winners

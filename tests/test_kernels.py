@@ -11,6 +11,7 @@ from pipeline.passes.lowering.reference import as_reference
 from pipeline.plugins import ops
 from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.dtypes import PRECISIONS
+from pipeline.plugins.launches import portable_tiles, tiles
 from pipeline.plugins.ops.bodies import ACTIVATIONS, CHOICES, POOLINGS, RISING_ACTIVATIONS
 from pipeline.plugins.ops.body_parts import LOWEST
 from tests.graphs import (
@@ -214,6 +215,27 @@ def test_gemm_edges(run, rows, n, k):
     b = Builder()
     model = b.model(y=b.fc(b.fc(b.input("x", np.float32, k), n), 8))
     assert_runs_right(run, model, {"x": b.weight(1, rows, k, scale=1).values})
+
+
+@pytest.mark.parametrize(
+    ("features", "shape"), [(89, (128, 256, 64)), (89, (64, 128, 64)), (100, (128, 256, 64)), (100, (128, 128, 32))]
+)
+@_INTERPRETER
+def test_portable_tile_past_its_edges(features, shape, monkeypatch):
+    from tests.interpreter import interpret
+
+    def ranked(problem, rows):
+        """The most split one first."""
+        return [tile for tile in portable_tiles.candidates(problem, rows) if (tile.m, tile.n, tile.k) == shape][::-1]
+
+    monkeypatch.setattr(tiles, "ranked", ranked)
+    b = Builder()
+    skip, x = b.embedding(264), b.input("x", np.float32, 1032 if shape[:2] == (64, 128) else 136)
+    summed = b.add(ops.SkipLayerNorm(x=b.fc(x, 264), skip=skip, **b.norm(264)), None, None, 264)
+    model, ids = b.model(y=b.fc(summed, 136, "gelu", gated=True)), np.arange(130).reshape(1, -1) % WORDS
+    feeds = {"x": b.weight(1, 130, x.shape[-1], scale=1).values, "input_ids": ids}
+    found = interpret(lowered_for(model, "fp16"), feeds, Architecture(features, features), 1, 130)
+    assert_close(found["y"], reference(model, feeds)["y"], np.ones_like(ids), 4e-3)
 
 
 def test_split_depth_is_summed_by_the_norm(run):

@@ -1,6 +1,7 @@
 """The choice of a GEMM's tile, and the winners that override it."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -10,7 +11,7 @@ from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.codegen.compiler import job_of
 from pipeline.plugins.dtypes import FLOAT8, FLOAT16
 from pipeline.plugins.kernels.configs import Epilogue
-from pipeline.plugins.launches import gemm, plan_of, tiles
+from pipeline.plugins.launches import gemm, plan_of, portable_tiles, tiles
 from pipeline.plugins.launches.attaching import plans_of
 from pipeline.plugins.launches.problem import Problem
 from pipeline.stages.tuning import TimingCache
@@ -60,6 +61,35 @@ def test_shipped_winners_are_chosen_in_16_bits_only(key, label):
     problem = problem_of(n, k, adds_skip=n <= k)
     assert {tiles.label_of(tiles.fastest(problem, count)) for count in (rows - 63, rows)} == {label}
     assert tiles.winner_among(tiles.WINNERS, problem_of(n, k, adds_skip=True, copy_type=FLOAT8), rows) is None
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_87", "sm_89", "sm_100", "sm_103", "sm_120", "sm_121"])
+def test_every_architecture_has_candidates_that_a_timing_cache_can_name(arch):
+    problem = problem_of(768, 3072, arch, adds_skip=True)
+    elsewhere = replace(problem, target=replace(problem.target, counted_processors=142))
+    for rows in (64, 16384):
+        candidates = tiles.ranked(elsewhere, rows)
+        assert {(tile.m, tile.n, tile.k) for tile in candidates} == set(portable_tiles.SHAPES)
+        assert any(tile.split_k > 1 for tile in candidates) == (rows == 64)
+        for tile in candidates:  # tuned on one GPU, and read where there is none
+            assert tiles.winner_among({tiles.key_of(elsewhere, rows): tiles.label_of(tile)}, problem, rows) == tile
+
+
+def test_default_tile_follows_the_multiprocessors_and_shared_memory():
+    l4, a100 = (problem_of(3072, 768, arch, activation="gelu") for arch in ("sm_89", "sm_80"))
+    l40s = replace(l4, target=replace(l4.target, counted_processors=142))
+    assert l4.blocks(tiles.fastest(l4, 64), 64) <= 58 < l40s.blocks(tiles.fastest(l40s, 64), 64) <= 142
+    for problem in (l4, l40s, a100):
+        assert min((tile := tiles.fastest(problem, 16384)).m, tile.n) >= 128
+    assert tiles.fastest(l4, 16384).stages < tiles.fastest(a100, 16384).stages
+
+
+def test_entries_for_one_kernel_never_choose_a_tile_of_the_other():
+    own = problem_of(768, 768)
+    portable, key = replace(own, target=Architecture(90, 89)), "sm_90 512x768x768 none"
+    for label, problem, other in (("128x128x64/1", own, portable), ("128x128x64/1 portable", portable, own)):
+        assert tiles.winner_among({key: label}, problem, 512).sm90 == (problem is own)
+        assert tiles.winner_among({key: label}, other, 512) is None
 
 
 @pytest.fixture(scope="module")

@@ -66,6 +66,8 @@ class Device:
         self.index, self._handle = index, checked(driver.cuDeviceGet(index))
         major = checked(driver.cuDeviceGetAttribute(_Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, index))
         minor = checked(driver.cuDeviceGetAttribute(_Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, index))
+        processors = _Attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+        self.processors = checked(driver.cuDeviceGetAttribute(processors, index))
         self.arch = f"sm_{major}{minor}"
         self.name = checked(driver.cuDeviceGetName(256, index)).split(b"\0")[0].decode()
 

@@ -45,7 +45,9 @@ def _target(arch: str) -> Architecture:
         return Architecture.named(arch)
     if reason := cuda.why_no_gpu():
         say(f"Compiling for {DEFAULT_ARCH}, since {reason}. --arch chooses another GPU.")
-    return Architecture.named(DEFAULT_ARCH if reason else cuda.device_at(0).arch)
+        return Architecture.named(DEFAULT_ARCH)
+    device = cuda.device_at(0)
+    return replace(Architecture.named(device.arch), counted_processors=device.processors)
 
 
 def _hidden_size(fused: Model) -> int:

@@ -3,7 +3,8 @@
 import functools
 import json
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -26,11 +27,19 @@ from pipeline.runtime.chain import Chain
 from pipeline.runtime.graphs import Graph
 
 FORMAT = 1
-_CANDIDATES = 4
 _COPIES = 8  # in a row, each with its own weights, as in a model
 _ROUNDS = 3
-# Timed alone, a kernel lacks its true neighbours, which the default's model knows. A rival must win clearly.
-_MARGIN = 0.96
+
+
+@dataclass(frozen=True)
+class _Contest:
+    candidates: int
+    margin: float  # a rival must take less than this share of the default's time
+
+
+# Timed alone, an sm_90 kernel lacks its true neighbours, which the default's model knows. A rival must win clearly.
+# The portable kernel's estimate is rougher, so more of its tiles are timed.
+_SM90_CONTEST, _PORTABLE_CONTEST = _Contest(4, 0.96), _Contest(6, 0.98)
 
 
 class TimingCache:
@@ -64,9 +73,7 @@ class TimingCache:
         return tiles.winner_among(self.winners, problem, rows)
 
 
-def _row_of_gemms(problem: Problem) -> gs.Graph:
-    random = np.random.default_rng(0)
-    weights = (random.standard_normal((problem.n, problem.k), FLOAT32) * problem.k**-0.5).astype(FLOAT16)
+def _row_of_gemms(problem: Problem, weights: np.ndarray) -> gs.Graph:
     x, skip = (
         gs.Variable(name, FLOAT16, [None, None, width]) for name, width in (("x", problem.k), ("skip", problem.n))
     )
@@ -86,35 +93,44 @@ def _row_of_gemms(problem: Problem) -> gs.Graph:
     return gs.Graph(nodes, [x, skip])
 
 
-def _tune_problem(problem: Problem, counts: list[int], library: host.Library, device: cuda.Device) -> dict[int, Tile]:
-    rivals = {rows: tiles.ranked(problem, rows)[:_CANDIDATES] for rows in counts}
+def _timed(
+    problem: Problem, rivals: Mapping[int, list[Tile]], library: host.Library, device: cuda.Device
+) -> dict[int, np.ndarray]:
+    """The seconds that each row count's tiles take."""
+    noise = np.random.default_rng(0).standard_normal(1 << 20, FLOAT32)
+    weights = np.resize((noise * problem.k**-0.5).astype(FLOAT16), (problem.n, problem.k))
     most: defaultdict[Tile, int] = defaultdict(int)
     for rows, candidates in rivals.items():
         most.update({tile: max(most[tile], rows) for tile in candidates})
-    graphs = {tile: _row_of_gemms(problem) for tile in most}
+    graphs = {tile: _row_of_gemms(problem, weights) for tile in most}
     forced = {tile: functools.partial(lambda tile, *_: tile, tile) for tile in most}
     plans = [plan_of(graphs[tile].nodes[0], problem.target, 1, rows, forced[tile]) for tile, rows in most.items()]
     compile_all(job_of(launch, problem.target) for plan in plans for launch in plan.launches)
 
-    noise = np.random.default_rng(0).standard_normal(1 << 20, FLOAT32).astype(FLOAT16)
-    data = np.resize(noise, max(counts) * max(problem.n, problem.k))
+    data = np.resize(noise.astype(FLOAT16), max(rivals) * max(problem.n, problem.k))
     memory, stream, chains = cuda.Memory(device, data.nbytes), cuda.Stream(device), {}
     memory.upload(0, data)
     for tile, graph in graphs.items():
         attach_kernels(graph, problem.target, 1, most[tile], choose=forced[tile])
         chains[tile] = Chain(library, graph.nodes, graph.inputs, [], device)
 
-    winners = {}
-    for rows in sorted(counts, reverse=True):
+    times = {}
+    for rows in sorted(rivals, reverse=True):
         shapes, replays = ((1, rows, problem.k), (1, rows, problem.n)), {}
         for tile in rivals[rows]:
             enqueue = functools.partial(chains[tile].enqueue, shapes, [memory.address] * 2, replay=False)
             enqueue(stream.handle)
             replays[tile] = Graph(device, library, enqueue)
-        times = np.median([[replay.seconds(stream.handle) for replay in replays.values()] for _ in range(_ROUNDS)], 0)
-        times[0] *= _MARGIN
-        winners[rows] = rivals[rows][times.argmin()]
-    return winners
+        rounds = [[replay.seconds(stream.handle) for replay in replays.values()] for _ in range(_ROUNDS)]
+        times[rows] = np.median(rounds, 0) / _COPIES
+    return times
+
+
+def _winners(problem: Problem, counts: set[int], library: host.Library, device: cuda.Device) -> dict[int, Tile]:
+    contest = _SM90_CONTEST if problem.suits_sm90 else _PORTABLE_CONTEST
+    rivals = {rows: tiles.ranked(problem, rows)[: contest.candidates] for rows in counts}
+    times = _timed(problem, rivals, library, device)
+    return {rows: rivals[rows][np.argmin([each[0] * contest.margin, *each[1:]])] for rows, each in times.items()}
 
 
 def tune(
@@ -133,12 +149,7 @@ def tune(
     wanted: defaultdict[Problem, set[int]] = defaultdict(set)
 
     def note(problem: Problem, rows: int) -> Tile:
-        if (
-            problem.suits_sm90
-            and problem.suits_tma_store
-            and problem.in_16_bits
-            and timings.winner(problem, rows) is None
-        ):
+        if problem.suits_tma_store and problem.in_16_bits and timings.winner(problem, rows) is None:
             wanted[problem].add(rows)
         return tiles.fastest(problem, rows)
 
@@ -147,6 +158,6 @@ def tune(
     for done, (problem, counts) in enumerate(wanted.items()):
         show("Timing tiles", done, len(wanted))
         with device:
-            winners = _tune_problem(problem, sorted(counts), library, device)
+            winners = _winners(problem, counts, library, device)
         timings.winners |= {tiles.key_of(problem, rows): tiles.label_of(tile) for rows, tile in winners.items()}
     timings.save()

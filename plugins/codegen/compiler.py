@@ -76,6 +76,7 @@ def job_of(launch: Launch, target: Architecture) -> str:
         "constants": constants,
         "options": options,
         "capability": target.capability,
+        "ptx_capability": min(target.features, target.capability),
         "assembler": assembler_for(target.capability).version,
         "warpgroups": launch.warpgroups,
         "cluster": launch.cluster,

@@ -57,21 +57,23 @@ def _lowered(source: Any, job: dict[str, Any]) -> tuple[str, bytes, SimpleNamesp
     These are the stages of `triton.compile`. That would also hash all of Triton's library in each process, and write
     every stage's result to a cache that nothing reads.
     """
-    target = GPUTarget("cuda", job["capability"], 32)
+    target = GPUTarget("cuda", job["ptx_capability"], 32)
     backend = triton.compiler.make_backend(target)
     options, context = backend.parse_options(job["options"]), ir.context()
     ir.load_dialects(context)
     backend.load_dialects(context)
     stages: dict[str, Any] = {}
     backend.add_stages(stages, options, source.language)
-    assemble, facts = stages.pop("cubin"), {"target": target, **vars(options)}
+    del stages["cubin"]  # it is for the GPU itself, which may be newer than the PTX
+    facts = {"target": target, **vars(options)}
     hooks = backend.get_codegen_implementation(options), backend.get_module_map()
     code = source.make_ir(target, options, *hooks, context)
     for stage in stages.values():
         code = stage(code, facts)
     if job["warpgroups"] > 1:
         code = warpgroups.spread(code, job["warpgroups"], job["cluster"], facts["shared"])
-    return code, assemble(code, facts), SimpleNamespace(**facts)
+    assembling = triton.compiler.make_backend(GPUTarget("cuda", job["capability"], 32))
+    return code, assembling.make_cubin(code, facts, options, job["capability"]), SimpleNamespace(**facts)
 
 
 def compile_job(line: str) -> bytes:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pipeline.plugins.constants import FEWEST_SLOTS
 from pipeline.plugins.dtypes import FLOAT32, INT8
 from pipeline.plugins.kernels.configs import Epilogue, Tile
-from pipeline.plugins.launches import sm90_gemm, tokens
+from pipeline.plugins.launches import portable_tiles, sm90_gemm, tokens
 from pipeline.plugins.launches.call import Call, only
 from pipeline.plugins.launches.epilogue import epilogue_of, linear_operands
 from pipeline.plugins.launches.problem import Problem, slots_for
@@ -40,8 +40,7 @@ def _variants(call: Call) -> dict[tuple[Tile, int], tuple[Expr, int]]:
 
 def _portable(call: Call, problem: Problem, tile: Tile, epilogue: Epilogue, y: Buffer) -> Launch:
     x, kernel = call.inputs["x"], call.inputs["kernel"]
-    tma_load = call.target.has_tma and x.width * x.dtype.itemsize % 16 == 0
-    tma_store = tma_load and tile.m == 128 and tile.split_k == 1 and problem.suits_tma_store
+    tma_load, tma_store = portable_tiles.loads_by_tma(problem), portable_tiles.stores_by_tma(problem, tile)
     arguments = {
         **call.buffers("layout"),
         **linear_operands(call, epilogue, y),
@@ -63,7 +62,7 @@ def _portable(call: Call, problem: Problem, tile: Tile, epilogue: Epilogue, y: B
     }
     tiles = x.rows.ceil_div(tile.m) * (Expr.of(problem.n).ceil_div(tile.n) * tile.split_k)
     grid = tiles.min(PROCESSORS) if tma_store else tiles
-    return Launch("portable.gemm.gemm", grid, arguments, 8 if tile.m == 128 else 4, tile.stages)
+    return Launch("portable.gemm.gemm", grid, arguments, portable_tiles.warps_of(problem, tile), tile.stages)
 
 
 def _launch(call: Call, tile: Tile, slots: int, y: Buffer) -> Launch:

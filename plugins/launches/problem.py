@@ -8,7 +8,7 @@ from pipeline.plugins.dtypes import FLOAT32
 from pipeline.plugins.kernels.configs import Epilogue, Tile
 from pipeline.plugins.plan import ceil_div
 
-H100_PROCESSORS = 132  # tiles are chosen for so many multiprocessors
+H100_PROCESSORS = 132  # the sm_90 kernel's tiles are chosen for so many multiprocessors
 # The slots for a row's partial statistics, for more rows than the first number and up to the second.
 # Few rows need narrow tiles, and so more slots.
 SLOTS = {(0, 128): MOST_SLOTS, (128, 2048): 16, (2048, 2**31 - 2): FEWEST_SLOTS}

@@ -1,4 +1,4 @@
-"""The ways to tile a GEMM, and which to take.
+"""The ways to tile a GEMM, and which to take. portable_tiles.py has those for other GPUs than sm_90.
 
 A model ranks them. It is overridden in one way, by winners: a mapping from a GEMM's key to a tile's label. h100.toml
 has a few, and a timing cache has those that `build --tune` found.
@@ -14,9 +14,10 @@ from typing import NamedTuple
 from pipeline.plugins.codegen.warpgroups import aligned
 from pipeline.plugins.constants import WGMMA_ROWS
 from pipeline.plugins.kernels.configs import Tile
+from pipeline.plugins.launches import portable_tiles
 from pipeline.plugins.launches.problem import H100_PROCESSORS, Problem
 from pipeline.plugins.launches.tile_model import TileModel
-from pipeline.plugins.plan import ceil_div, next_power_of_two
+from pipeline.plugins.plan import ceil_div
 
 Choose = Callable[[Problem, int], Tile]
 Winner = Callable[[Problem, int], Tile | None]  # None leaves the choice open
@@ -26,7 +27,6 @@ MODEL = TileModel(**_H100["model"])
 WINNERS: Mapping[str, str] = _H100["winners"]
 
 _BLOCKS_IN_CLUSTERS_OF_4 = 120  # at once: a cluster cannot span the chip's groups of multiprocessors
-_BLOCKS_TO_FILL_A_GPU = 90
 _RESERVED_BYTES = 1024  # of shared memory, for barriers
 
 
@@ -59,25 +59,6 @@ _RANKED_SHAPES = [
 SM90_SHAPES = [*_RANKED_SHAPES, *(TileShape(64, n, 128, split_k=4) for n in (32, 96))]
 
 
-def _portable_tile(problem: Problem, rows: int) -> Tile:
-    """The largest tile that still gives most multiprocessors one."""
-    if problem.itemsize == 4:
-        return Tile(64, 64 if rows > 256 else 16, 16, stages=3)
-    sizes = [(128, 128), (64, 128), (64, 64), (64, 32), (64, 16)]
-    for m, n in (size for size in sizes if size[1] <= max(next_power_of_two(problem.n), 16)):
-        tiles = ceil_div(rows, m) * ceil_div(problem.n, n)
-        splits = (2, 3) if problem.epilogue.adds_skip and m < 128 else ()  # the kernel that adds the skip sums them
-        split_k = max(
-            (each for each in splits if problem.k >= 512 * each and tiles * each <= H100_PROCESSORS), default=1
-        )
-        if tiles * split_k >= _BLOCKS_TO_FILL_A_GPU:
-            break
-    k = 128 if m + n <= 128 else 64
-    room = problem.target.shared_bytes - 2 * _RESERVED_BYTES
-    room = room - m * n * 2 if m == 128 else room // 2  # a tall tile stages its result, and others share a processor
-    return Tile(m, n, k * 2 // problem.itemsize, min(max(room // ((m + n) * k * 2), 2), 5), split_k)
-
-
 def sm90_tile(problem: Problem, shape: TileShape) -> Tile:
     """With as many stages as fit."""
     m, n, k, split_k, cluster_m, ping_pong = shape
@@ -96,15 +77,17 @@ def _is_sensible(problem: Problem, tile: Tile, rows: int) -> bool:
     return tile.stages >= 3 and tile.n <= max(problem.n, 32) and not idles and not spills
 
 
-def _sensible_tiles(problem: Problem, rows: int, shapes: list[TileShape]) -> list[Tile]:
+def _candidates(problem: Problem, rows: int, shapes: list[TileShape]) -> list[Tile]:
+    """`shapes` are those to try if the sm_90 kernel can run the GEMM."""
+    if not problem.suits_sm90:
+        return portable_tiles.candidates(problem, rows)
     return [tile for shape in shapes if _is_sensible(problem, tile := sm90_tile(problem, shape), rows)]
 
 
 def label_of(tile: Tile) -> str:
     """Timing caches store these words, so they stay: "paired" is a cluster of two, and "in turns" is ping-pong."""
-    return (
-        f"{tile.m}x{tile.n}x{tile.k}/{tile.split_k}" + " paired" * (tile.cluster_m > 1) + " in turns" * tile.ping_pong
-    )
+    kind = " paired" * (tile.cluster_m > 1) + " in turns" * tile.ping_pong + " portable" * (not tile.sm90)
+    return f"{tile.m}x{tile.n}x{tile.k}/{tile.split_k}{kind}"
 
 
 def _shape_key(problem: Problem, rows: int) -> str:
@@ -125,9 +108,9 @@ def winner_among(winners: Mapping[str, str], problem: Problem, rows: int) -> Til
     label = winners.get(key_of(problem, rows))
     if label is None and problem.in_16_bits:
         label = winners.get(_shape_key(problem, ceil_div(rows, WGMMA_ROWS) * WGMMA_ROWS))
-    if label is None or not problem.suits_sm90:
+    if label is None:
         return None
-    return next((tile for tile in _sensible_tiles(problem, rows, SM90_SHAPES) if label_of(tile) == label), None)
+    return next((tile for tile in _candidates(problem, rows, SM90_SHAPES) if label_of(tile) == label), None)
 
 
 def shipped_winner(problem: Problem, rows: int) -> Tile | None:
@@ -136,16 +119,13 @@ def shipped_winner(problem: Problem, rows: int) -> Tile | None:
 
 def microseconds(problem: Problem, tile: Tile, rows: int) -> float:
     """An estimate."""
-    return MODEL.microseconds(problem, tile, rows) if tile.sm90 else 1.0
+    return (MODEL.microseconds if tile.sm90 else portable_tiles.microseconds)(problem, tile, rows)
 
 
 @functools.cache
 def ranked(problem: Problem, rows: int) -> list[Tile]:
     """The candidates, most promising first."""
-    if not problem.suits_sm90:
-        return [_portable_tile(problem, rows)]
-    tiles = _sensible_tiles(problem, rows, _RANKED_SHAPES)
-    tiles.sort(key=lambda tile: microseconds(problem, tile, rows))
+    tiles = sorted(_candidates(problem, rows, _RANKED_SHAPES), key=lambda tile: microseconds(problem, tile, rows))
     winner = shipped_winner(problem, rows)
     return [winner, *(tile for tile in tiles if tile != winner)] if winner else tiles
 
