@@ -5,6 +5,7 @@ import pytest
 
 from pipeline.passes.lowering.reference import as_reference
 from pipeline.plugins.architecture import Architecture
+from pipeline.plugins.kernels.configs import Tile
 from pipeline.plugins.launches import attention, gemm, tiles
 from pipeline.plugins.launches.attention import PortableTile
 from pipeline.plugins.launches.tiles import TileShape
@@ -114,7 +115,8 @@ def assert_gate_right(found, model, feeds, precision):
     ],
 )
 def test_gate(width, activation, precision, features, shape, monkeypatch):
-    monkeypatch.setattr(tiles, "_BLOCKS_TO_FILL_A_GPU", 5)  # so that the third has tall tiles, which TMA stores
+    if features == 100:  # tall tiles, which TMA stores
+        monkeypatch.setattr(tiles, "ranked", lambda *_: [Tile(128, 128, 64, stages=3)])
     model, feeds = gate_model(width, activation), {"input_ids": feeds_for(np.ones(shape))["input_ids"]}
     assert_gate_right(interpreted(model, feeds, precision, features)["y"], model, feeds, precision)
 
