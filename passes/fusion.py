@@ -6,7 +6,19 @@ from dataclasses import asdict
 
 import onnx_graphsurgeon as gs
 
-from pipeline.passes.fusions import attention, canonical, embedding, fc, gate, heads, masked, norms, reshapes, rotary
+from pipeline.passes.fusions import (
+    attention,
+    canonical,
+    embedding,
+    fc,
+    gate,
+    heads,
+    masked,
+    neighbours,
+    norms,
+    reshapes,
+    rotary,
+)
 from pipeline.passes.fusions.names import assign_names
 from pipeline.passes.io.structure import MAX_PLUGINS
 from pipeline.passes.ir import budget
@@ -20,9 +32,9 @@ from pipeline.passes.probing.probe import WORTH_CHECKING, Probe
 from pipeline.passes.quantised import qdq, trained
 from pipeline.plugins import ops
 from pipeline.plugins.errors import BertfuseError, require_format
-from pipeline.plugins.ops.stored import is_of_first_format
+from pipeline.plugins.ops.stored import format_of
 
-FORMAT = 2  # a file with nothing but the nodes of format 1 keeps that number, so that older releases read it
+FORMAT = 3  # a file whose nodes all fit an earlier format keeps that number, so that older releases read it
 TEXT_RECORD = "bertfuse.text"  # the metadata key of how text becomes inputs
 RECORD = "bertfuse.fusion"  # the metadata key of what `fuse` did
 LEFTOVERS = ("Softmax", "Attention", "LayerNormalization", "RMSNormalization", "Sqrt")
@@ -39,7 +51,10 @@ _STAGES = [
     norms.RESIDUAL_RULES,
     [masked.sparse_pooling],
     heads.RULES,
+    masked.AFTER_POOLING,
+    [neighbours.convolution, neighbours.activation_of_zeroed, fc.activation],
     [masked.zeroed_padding],
+    [neighbours.zeroing, *embedding.LATER_RULES],
     [canonical.shape_from_inputs],
 ]
 
@@ -133,7 +148,7 @@ def _fuse(model: Model) -> None:
     weights = {name: asdict(origin) for name, origin in assign_names(graph, ledger).items()}
     carried = trained.input_ranges(model)  # from a checkpoint
     trained.store(model, {node.name: learned or carried.get(node.name) for node, learned in ranges}, stripped.dropped)
-    version = 1 if all(map(is_of_first_format, ops.plugins_in(graph))) else FORMAT
+    version = max(map(format_of, ops.plugins_in(graph)), default=1)
     model.metadata[RECORD] = json.dumps({"format": version, "leftovers": leftovers, "weights": weights})
 
 

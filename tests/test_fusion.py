@@ -108,7 +108,7 @@ NEAR_MISSES = {
     "reversed mask": ({"mask": lambda s, ids, mask: s - mask[:, None, None] * 1e4}, "reversed"),
     "scale by length": ({"scale": lambda s: s / torch.ones_like(s[0, 0, 0]).sum().sqrt()}, "other tokens"),
     "scale by head": ({"scale": lambda s: s * torch.tensor([0.2, 0.3])[:, None, None]}, "scaled alike"),
-    "capped scores": ({"scale": torch.tanh}, "not a scaled and masked product"),
+    "bent scores": ({"scale": torch.sigmoid}, "not a scaled and masked product"),
     "softmax over queries": ({"shares": lambda s: s.softmax(-2)}, "not over the keys"),
     "head mask": (
         {"shares": lambda s: s.softmax(-1) * torch.tensor([1.0, 0.0])[:, None, None]},
@@ -193,7 +193,7 @@ def test_pooling_and_normalising(mode, tmp_path):
     assert report["plugin_nodes"]["Normalize"] == 1
     masked_modes = [node.attrs["mode"] for node in graph.nodes if node.op == "Pool" and (mode or len(node.inputs) > 1)]
     assert masked_modes == ([mode] if mode else [])
-    assert bool(report["standard_nodes"]) == (mode is None)
+    assert not report["standard_nodes"]
 
 
 @pytest.mark.parametrize("inner", ["linear", "q", "context"])

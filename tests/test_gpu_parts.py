@@ -2,6 +2,7 @@
 
 import pytest
 
+from pipeline.plugins import ops
 from pipeline.plugins.launches import attention, gemm
 from pipeline.plugins.plan import Expr
 from tests.attending import paddings
@@ -48,10 +49,11 @@ def test_family(name, head_size, precision, features, library):
     assert_right(family(name, 128, head_size=head_size, reach=40), library, precision, features)
 
 
-def test_heads(library):
+def test_heads_neighbours_and_capped_scores(library):
     def heads(b, x, mask):
-        sparse = b.pool(b.fc(x, 150, "log1p_relu"), "max", mask)
+        neighbours = b.add(ops.Neighbours(x=x, mask=mask, reach=1), None, None, 3 * x.shape[-1])
+        sparse = b.pool(b.fc(neighbours, 150, "log1p_relu"), "max", mask)
         return {"sparse": sparse, "word": b.chosen(x, "last_word", 7), "last": b.pool(x, "last_real", mask)}
 
     window = {"reach_back": 200, "reach_ahead": 200, "padded_queries": "attend_or_mean"}
-    assert_right(pre_norm("rms", 1, heads, **window), library, "fp16")
+    assert_right(pre_norm("rms", 1, heads, score_cap=2.0, **window), library, "fp16")

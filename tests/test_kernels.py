@@ -397,6 +397,21 @@ def test_picked_token_that_sees_only_padding_gives_nan(run, mode, packed, blind)
         assert_close(found[right], reference(model, feeds)["y"][right])
 
 
+@pytest.mark.parametrize(("reach", "packed"), [(0, True), (2, True), (1, False)])
+def test_neighbours_of_each_token(run, reach, packed):
+    b = Builder()
+    x, mask = b.embedding(24), b.input("attention_mask")
+    x = b.attention(x, 1, mask) if packed else x
+    model = b.model(y=b.add(ops.Neighbours(x=x, mask=mask, reach=reach), None, None, 24 * (2 * reach + 1)))
+    assert_runs_right(run, model, feeds_for(MASKS), packed=packed)
+
+
+def test_capped_scores(run):
+    b = Builder()
+    context = b.attention(b.embedding(32), 2, b.input("attention_mask"), score_cap=0.7, reach_ahead=0)
+    assert_runs_right(run, b.model(context=context), feeds_for(MASKS))
+
+
 def test_poolings_by_the_mask_give_zeros_for_no_token(run):
     def head(b, x, mask):
         return {mode: b.pool(x, mode, mask) for mode in ("first_real", "last_real")}

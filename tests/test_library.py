@@ -49,6 +49,7 @@ def lowered_with_every_op():
     doubled = b.add(ops.Residual(x=x, skip=x), *x.shape)
     stream = b.add(ops.Residual(x=doubled, skip=x), *x.shape)
     last = b.normalised(b.add(ops.Residual(x=x, skip=stream), *x.shape), "rms")
+    last = b.add(ops.Neighbours(x=last, mask=mask), *last.shape)
     sparse = b.pool(b.fc(last, 40, "relu"), "max", mask)
     unit = b.add(ops.Normalize(x=b.pool(x, "mean", mask)), None, 64)
     model = lowering.lower(

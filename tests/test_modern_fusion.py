@@ -20,7 +20,9 @@ from pipeline.passes.io import cpu
 from pipeline.passes.io.reading import read_model
 from pipeline.passes.io.writing import temporary_file
 from pipeline.passes.ir.graph import longest_sequence
+from pipeline.passes.lowering.reference import as_reference
 from pipeline.plugins import ops
+from pipeline.plugins.dtypes import FLOAT32
 from pipeline.plugins.errors import BertfuseError
 from pipeline.validation.feeds import PADDINGS, make_feed
 from tests import graphs
@@ -64,6 +66,9 @@ class Parts:
     inner: int = 16
     activation: object = functional.silu
     buckets: object = None  # given the query's position minus the key's
+    score_cap: float = 0
+    parallel_blocks: bool = False
+    convolve: object = None  # given the tokens and the mask
     head: object = None
 
 
@@ -122,6 +127,8 @@ class PreNorm(nn.Module):
                 scores + (q @ self.by_bucket[0]).gather(-1, index) / 5 + of_keys / 7,
                 seen & seen.transpose(2, 3),
             )
+        if parts.score_cap:
+            scores = (scores / parts.score_cap).tanh() * parts.score_cap
         if parts.sees:
             seen = seen & parts.sees(position[:, None], position)
         shares = scores.masked_fill(~seen, LOWEST).softmax(-1)
@@ -129,10 +136,13 @@ class PreNorm(nn.Module):
 
     def forward(self, ids, mask):
         x, parts = self.words(ids) * 1.5, self.parts
-        x = x + self.attend(self.norms[0](x), ids, mask)
+        x = parts.convolve(x, mask) if parts.convolve else x
+        attended = self.attend(self.norms[0](x), ids, mask)
+        x = x if parts.parallel_blocks else x + attended
         normal = self.norms[1](x)
         gate, up = self.both(normal).chunk(2, -1) if parts.one_gate_layer else (self.gate(normal), self.up(normal))
-        x = self.norms[2](x + self.down(parts.activation(gate) * up))
+        fed = self.down(parts.activation(gate) * up)
+        x = self.norms[2](fed + attended + x if parts.parallel_blocks else x + fed)
         return parts.head(self.top(x), ids, mask) if parts.head else x
 
 
@@ -271,13 +281,56 @@ def test_gate_of_an_odd_width_stays(tmp_path):
     assert standard_nodes(fused(tmp_path, Parts(inner=12))) == {"Mul": 1}
 
 
+def convolved(x, size=3, **options):
+    kernel = torch.randn(WIDTH, WIDTH, size, generator=torch.Generator().manual_seed(0)).numpy() / 9
+    return functional.conv1d(x.transpose(1, 2), torch.tensor(kernel), **options).transpose(1, 2)
+
+
+def between_masks(x, mask):
+    return functional.gelu(convolved(x * mask[..., None], padding=1).masked_fill(mask[..., None] == 0, 0))
+
+
+RARER_PARTS = {
+    "capped scores": (Parts(score_cap=0.4, sees=within(5, 0)), 3),
+    "convolution": (Parts(convolve=between_masks), 3),
+    "parallel blocks": (Parts(parallel_blocks=True), 2),
+}
+
+
+@pytest.mark.parametrize(("parts", "version"), RARER_PARTS.values(), ids=RARER_PARTS)
+def test_rarer_part_fuses_fully_and_its_engine_skips_padding(parts, version, tmp_path):
+    model, inputs = fused(tmp_path, parts), inputs_at(20)
+    lowered = lowering.lower(model, FLOAT32)
+    assert (standard_nodes(model), lowered.notes, record_of(model)["format"]) == ({}, [], version)
+    (found,), (wanted,) = (graphs.reference(each, inputs).values() for each in (as_reference(lowered.model), model))
+    graphs.assert_close(found, wanted, inputs["attention_mask"], 1e-5)
+
+
+def test_convolution_that_reads_padding_fuses_and_keeps_it(tmp_path):
+    model = fused(tmp_path, Parts(convolve=lambda x, mask: convolved(x, 5, padding=2).relu()))
+    assert not standard_nodes(model)
+    assert "reads padded positions" in lowering.lower(model, FLOAT32).notes[0]
+
+
+def test_dilated_convolution_stays(tmp_path):
+    parts = Parts(convolve=lambda x, mask: convolved(x, padding=2, dilation=2))
+    assert standard_nodes(fused(tmp_path, parts))["Conv"] == 1
+
+
 def last_word(x, ids, mask):
     return x[torch.arange(x.shape[0]), (counted(ids, mask) * (ids != 0).int()).argmax(-1)]
+
+
+def masked_maximum(x, mask):
+    return x.masked_fill(mask[..., None] == 0, -torch.inf).amax(1)
 
 
 HEADS = {
     "SPLADE": (lambda x, ids, mask: (x.relu().log1p() * mask[..., None]).max(1).values, "max"),
     "SPLADE, masked first": (lambda x, ids, mask: (x * mask[..., None]).relu().log1p().amax(1), "max"),
+    "SPLADE, curve last": (lambda x, ids, mask: masked_maximum(x, mask).relu().log1p(), "max"),
+    "SPLADE, two logarithms": (lambda x, ids, mask: masked_maximum(x, mask).relu().log1p().log1p(), "max"),
+    "zeros at padding": (lambda x, ids, mask: x.masked_fill(mask[..., None] == 0, 0), None),
     "last word": (last_word, "last_word"),
     "last position": (lambda x, ids, mask: x[:, -1], "last"),
     "ColBERT": (lambda x, ids, mask: functional.normalize(x, dim=-1), None),
@@ -295,8 +348,8 @@ def test_head_fuses_fully(head, mode, tmp_path):
     [lambda x, ids, mask: (x * mask[..., None]).amax(1), lambda x, ids, m: (x.relu().log1p() * ids[..., None]).amax(1)],
     ids=["negative scores", "weights"],
 )
-def test_product_that_does_not_take_padding_out_of_a_maximum_stays(head, tmp_path):
-    assert standard_nodes(fused(tmp_path, Parts(head=head)))["Mul"] == 1
+def test_product_that_does_not_take_padding_out_of_a_maximum_is_not_taken_for_its_mask(head, tmp_path):
+    assert "mask" not in ops.operands(only(fused(tmp_path, Parts(head=head)), ops.Pool))
 
 
 @pytest.mark.parametrize(

@@ -42,9 +42,10 @@ def test_model_builds_with_its_calibration_cache(stored, name):
     assert inspect(folder)["plugin_nodes"] == inspect(stored / "engine")["plugin_nodes"]
 
 
-@pytest.mark.parametrize("name", ["rotary", "terms"])
-def test_fused_file_of_todays_parts_equals_its_export(name, tmp_path):
-    shutil.unpack_archive(Path(__file__).with_name("stored") / "fused/format-2.tar.xz", tmp_path, filter="data")
+@pytest.mark.parametrize(("version", "name"), [(2, "rotary"), (2, "terms"), (3, "rarer")])
+def test_fused_file_of_todays_parts_equals_its_export(version, name, tmp_path):
+    archive = Path(__file__).with_name("stored") / f"fused/format-{version}.tar.xz"
+    shutil.unpack_archive(archive, tmp_path, filter="data")
     ids = np.arange(40).reshape(2, 20) * (np.arange(20) < [[20], [13]])
     inputs = {"input_ids": ids, "attention_mask": np.sign(ids)}
     with (

@@ -156,7 +156,9 @@ def written_out(
     path = longest_path_to(probe, scores, RESHAPES | {"Add", "Sub", "Mul", "Div", "Where"})
     written = [path.start, *(node.outputs[0] for node in path.nodes)]
     require(not any(is_output(graph, tensor) for tensor in written), "its scores are an output")
-    q_by_k, position_terms = split_sum(path.start, probe)
+    bend = producer(path.start)
+    uncapped = bend.inputs[0] if bend is not None and bend.op == "Tanh" else None
+    q_by_k, position_terms = split_sum(path.start if uncapped is None else uncapped, probe)
     require(softmax.attrs.get("axis", -1) in (-1, len(probe.samples[0].shape(scores)) - 1), "it is not over the keys")
     by_v = _product_with_v(graph, y)
     q = read_projection(probe, ledger, q_by_k.node.inputs[0], from_bhsd)
@@ -179,8 +181,10 @@ def written_out(
     to_softmax = replace(to_softmax, has_table=to_softmax.has_table or masking.relative_bias is not None)
     inner_scale = q_by_k.scale * q.scale * k.scale
     tables = position_operands(position_terms, q, k, inner_scale, probe, ledger)
-    scale = read_scale(probe, to_softmax) * inner_scale
-    return _fuse([q, k, v], to_softmax, masking, context_bsw, probe, ledger, scale=scale, **tables)
+    outer_scale = read_scale(probe, to_softmax)
+    require(uncapped is None or (outer_scale > 0 and not tables), "it caps its scores in an unknown way")
+    numbers = {"scale": outer_scale * inner_scale, "score_cap": 0.0 if uncapped is None else outer_scale}
+    return _fuse([q, k, v], to_softmax, masking, context_bsw, probe, ledger, **numbers, **tables)
 
 
 @functools.cache

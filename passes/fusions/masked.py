@@ -4,7 +4,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from pipeline.passes.ir.graph import has_one_reader, made_by, readers
-from pipeline.passes.ir.match import is_scalar, op, var
+from pipeline.passes.ir.match import is_scalar, number, op, var
 from pipeline.passes.ir.rewrite import Declined, feeding, require, rule
 from pipeline.passes.probing.masks import mask_of, trials
 from pipeline.passes.probing.paths import Path, longest_path_to
@@ -15,6 +15,7 @@ from pipeline.plugins import ops
 _NOT_SPARSE = "it is not the largest log(1 + relu) of each column"
 # What may follow an FC with each activation, leaving out products with the mask.
 _REST_OF_CURVE = {"none": ["Relu", "Add", "Log"], "relu": ["Add", "Log"], "log1p_relu": []}
+_AFTER_LOG1P = {"relu": "log1p_relu", "log1p_relu": "log1p_log1p_relu"}
 
 
 def _mask_in(factor: gs.Tensor, tokens: gs.Tensor, probe: Probe) -> gs.Tensor:
@@ -61,6 +62,24 @@ def sparse_pooling(scores: gs.Tensor, y: gs.Variable, graph: gs.Graph, probe: Pr
     )
 
 
+_pooled_fc = op.Pool(op.FC().named("fc")).named("pool")
+
+
+@rule(op.Log((op.Relu(_pooled_fc).named("relu") | _pooled_fc) + number(1)))
+def curve_after_maximum(
+    fc: gs.Node, pool: gs.Node, relu: gs.Node | None, y: gs.Variable, graph: gs.Graph, probe: Probe
+) -> gs.Node:
+    """The curve only rises, and keeps the zero of a sequence with no token, so it can come before the maximum."""
+    before = fc.attrs["activation"]
+    activation = _AFTER_LOG1P.get("relu" if relu and before == "none" else before)
+    require(activation and pool.attrs["mode"] == "max" and not fc.attrs["gated"], _NOT_SPARSE)
+    require(all(has_one_reader(graph, node.outputs[0]) for node in (fc, pool)), "its scores have another reader")
+    require(len(probe.samples[0].shape(y)) == 2, "it changes the shape")
+    curved = ops.FC(**{**ops.arguments(fc), "activation": activation})
+    scores = feeding(curved, f"{y.name}/scores", np.float32, [None, None, probe.samples[0].shape(y)[-1]])
+    return ops.Pool(**{**ops.arguments(pool), "x": scores})
+
+
 @rule(var("embedded", lambda tensor: bool(made_by(tensor, ops.EmbLayerNorm))) * var("factor"))
 def zeroed_padding(embedded: gs.Tensor, factor: gs.Tensor, y: gs.Variable, graph: gs.Graph, probe: Probe) -> gs.Node:
     """An engine skips this product, so no real token may read padding, and padding must have no meaning of its own."""
@@ -78,3 +97,6 @@ def zeroed_padding(embedded: gs.Tensor, factor: gs.Tensor, y: gs.Variable, graph
             waiting += readers(node.outputs[0]) if ops.of(node).output is ops.Output.ROW_PER_TOKEN else []
     require(is_meaningless, "the padding's own outputs would change")
     return ops.EmbLayerNorm(**arguments, mask=mask)
+
+
+AFTER_POOLING = [curve_after_maximum]

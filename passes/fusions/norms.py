@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 from pipeline.passes.fusions.canonical import mean_of, require_last_axis, square_of
 from pipeline.passes.ir.graph import has_one_reader, is_output, made_by
 from pipeline.passes.ir.match import Bindings, Pattern, any_of, const, is_constant, number, op, scalar, var
-from pipeline.passes.ir.rewrite import Declined, require, rule
+from pipeline.passes.ir.rewrite import Declined, feeding, require, rule
 from pipeline.passes.ir.weights import Ledger
 from pipeline.passes.probing.probe import Probe
 from pipeline.plugins import ops
@@ -122,5 +122,19 @@ def residual(x: gs.Tensor, skip: gs.Tensor, probe: Probe) -> gs.Node:
     return ops.Residual(**sides)
 
 
+@rule(op.Residual(op.FC().named("later"), op.FC().named("earlier")).named("blocks") + var("skip"))
+def parallel_blocks(
+    later: gs.Node, earlier: gs.Node, blocks: gs.Node, skip: gs.Tensor, y: gs.Variable, graph: gs.Graph, probe: Probe
+) -> gs.Node:
+    """Two blocks whose sum is added to the tokens are added one after the other, so that each GEMM can do its own."""
+    total = blocks.outputs[0]
+    require(has_one_reader(graph, total) and _sides(total, skip, probe)["skip"] is skip, "it is not a residual")
+    first = ops.Residual(x=earlier.outputs[0], skip=skip)
+    shape = [None, None, probe.samples[0].shape(y)[-1]]
+    return ops.Residual(x=later.outputs[0], skip=feeding(first, f"{y.name}/first", np.float32, shape))
+
+
 # Each needs the ones before it to have finished.
-RMS_RULES, RULES, RESIDUAL_RULES = [rms_norm], [skip_layer_norm, layer_norm_alone, unknown_norm], [residual]
+RMS_RULES = [rms_norm]
+RULES = [skip_layer_norm, layer_norm_alone, unknown_norm]
+RESIDUAL_RULES = [residual, parallel_blocks]

@@ -23,6 +23,7 @@ MEANINGS = {
     "QKVToContext": "attention",
     "SkipLayerNorm": "adds the residual and normalises",
     "FC": "a linear layer, with its activation",
+    "Neighbours": "zeroes padding, and sets tokens side by side for a convolution",
     "Pool": "pools a text's tokens into one vector",
     "Normalize": "scales a vector to length 1",
     "SpanLogits": "the start or end logits of an answer",

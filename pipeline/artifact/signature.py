@@ -196,7 +196,7 @@ def _describe(tensor: gs.Variable) -> Input:
             elif node.op == "Gather" and is_constant(node.inputs[0]) and not node.attrs.get("axis"):
                 role = role or IDS
                 limits.append(node.inputs[0].shape[0])
-            elif node.op == "Cast" and dtype_of(node.outputs[0]).kind == "i":
+            elif node.op == "Reshape" or (node.op == "Cast" and dtype_of(node.outputs[0]).kind == "i"):
                 seen.append(node.outputs[0])
     limit = min(limits, default=2 if role == MASK else None)
     shape = [size if isinstance(size, int) and size > 0 else None for size in tensor.shape or (None, None)]

@@ -118,6 +118,7 @@ def _portable(call: Call, parts: AttentionParts, follows_own_kernel: bool, tile:
         "keys_and_values": _clipping(call.inputs["qkv"], tile.keys, _block(call)) if by_tma else None,
         "FOLLOWS_OWN_KERNEL": follows_own_kernel and not is_bert,
         "ONLY_EDGES": only_edges,
+        "SCORE_CAP": call.attention.score_cap,
         "CLIP_ROWS": MAX_SEQUENCE,
         "QUERIES": tile.queries,
         "KEYS": tile.keys,
@@ -161,9 +162,8 @@ def _block(call: Call) -> int:
 
 def _has_plain_scores(call: Call) -> bool:
     described = call.attention
-    return (
-        not (described.has_mask or described.has_relative_bias or described.has_position_terms) and described.scale > 0
-    )
+    is_changed = described.has_mask or described.has_relative_bias or described.has_position_terms
+    return not is_changed and not described.score_cap and described.scale > 0
 
 
 def _suits_tma(call: Call) -> bool:

@@ -189,6 +189,14 @@ def pool(call: Call) -> list[Launch]:
     return [Launch("common.pooling.pool", batch * Expr.of(call.y.width).ceil_div(block), arguments)]
 
 
+def neighbours(call: Call) -> list[Launch]:
+    x = call.inputs["x"]
+    (batch, sequence), block = map(Expr.of, x.shape[:2]), next_power_of_two(x.width)
+    sizes = {"WIDTH": x.width, "REACH": call.attributes["reach"], "TOKENS": max(4096 // block, 1), "BLOCK": block}
+    arguments = {**call.buffers("x", "mask", "layout"), "y": call.y, "sequence": sequence, **sizes}
+    return [Launch("common.neighbours.gather", batch * sequence.ceil_div(sizes["TOKENS"]), arguments)]
+
+
 def fc_max_pool(call: Call) -> list[Launch]:
     x, width = call.inputs["x"], call.y.width
     batch, sequence = map(Expr.of, x.shape[:2])

@@ -15,6 +15,7 @@ PLUGIN_VERSION = "1"
 
 MAX_ROW_WIDTH = 16384
 MAX_SEQUENCE = 16384
+MAX_NEIGHBOURS = 8  # of a token, each way
 
 
 def _row_fits(node: gs.Node) -> str | None:
@@ -122,6 +123,16 @@ FC = Op(
     body=bodies.fc,
     launch="gemm.fc",
     reads=Reads.OWN_TOKEN,
+)
+# For each token, the tokens from `reach` before it to `reach` after it, side by side. Padding counts as zeros.
+Neighbours = Op(
+    "Neighbours",
+    [*_X, *holding(Holds.MASK, "mask?"), *_LAYOUT],
+    {"reach": Attribute(0)},
+    body=bodies.neighbours,
+    launch="tokens.neighbours",
+    reads=Reads.UNMASKED_TOKENS,
+    limit=_row_fits,
 )
 Pool = Op(
     "Pool",

@@ -12,6 +12,7 @@ Positions count in the padded sequence, and a distance is the key's position min
     position_keys            [heads, buckets, head_size]. The query's product with that row is added to Q K'.
     position_queries         [heads, buckets, head_size]. So is the key's.
     scale                    Multiplies all of that.
+    score_cap                Unless 0, the score s becomes score_cap * tanh(s / score_cap).
     relative_bias            [heads, distances], centred on a distance of 0. It is added.
     reach_back, reach_ahead  A query sees the real keys at distances from -reach_back to reach_ahead. If there is a
                              limit and it sees none, which only padding can, its result is zero.
@@ -42,6 +43,7 @@ ATTRIBUTES = {
     "reach_back": Attribute(UNLIMITED, added_later=True),
     "reach_ahead": Attribute(UNLIMITED, added_later=True),
     "head_epsilon": Attribute(0.0, added_later=True),
+    "score_cap": Attribute(0.0, added_later=True),
     "padded_queries": Attribute("attend", ("attend", "attend_or_mean", "mean"), added_later=True),
 }
 SHARED_TABLES = ("rotary", "distance_buckets")  # a file holds equal ones once, however many layers read them
@@ -62,6 +64,7 @@ class Attention:
     kv_heads: int
     head_size: int
     scale: float
+    score_cap: float  # 0 for none
     reach_back: int | None  # None for no limit
     reach_ahead: int | None  # 0 is causal
     has_mask: bool  # packed tokens need none
@@ -79,6 +82,7 @@ class Attention:
             kv_heads=attributes["num_kv_heads"] or heads,
             head_size=width // heads,
             scale=attributes["scale"],
+            score_cap=attributes["score_cap"],
             reach_back=None if back == UNLIMITED else back,
             reach_ahead=None if ahead == UNLIMITED else ahead,
             has_mask="mask" in roles,
@@ -153,6 +157,8 @@ def check(node: gs.Node) -> None:
         raise ValueError("its reach is negative")
     tables = operands(node)
     terms = [tables[role] for role in ("position_keys", "position_queries") if role in tables]
+    if not 0 <= node.attrs["score_cap"] < np.inf or (node.attrs["score_cap"] and terms):
+        raise ValueError("its scores cannot have this cap")
     if ("query_gamma" in tables) != ("key_gamma" in tables) or ("distance_buckets" in tables) != bool(terms):
         raise ValueError("it lacks one of the operands that go together")
     by_channel = [*terms, *(tables[role] for role in ("query_gamma", "key_gamma", "rotary") if role in tables)]

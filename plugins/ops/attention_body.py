@@ -95,6 +95,12 @@ _POSITION_TERMS = {
         with_position_queries = Add({products}, key_term)
     """,
 }
+_CAPPED = """
+    cap = Constant<value_float:float=@score_cap>()
+    share_of_cap = Div(uncapped, cap)
+    bent = Tanh(share_of_cap)
+    scores = Mul(bent, cap)
+"""
 _RELATIVE_BIAS = """
     table_size = Shape(relative_bias)
     span = Gather(table_size, one)
@@ -136,8 +142,8 @@ def _scores(has: Roles, attributes: Attributes) -> str:
         text, products = text + _POSITION_TERMS[role].format(q=q, products=products), f"with_{role}"
     return f"""{text}
         factor = Constant<value_float:float=@scale>()
-        scores = Mul({products}, factor)
-    """
+        {"uncapped" if attributes["score_cap"] else "scores"} = Mul({products}, factor)
+    {_CAPPED * bool(attributes["score_cap"])}"""
 
 
 def attention(has: Roles, attributes: Attributes) -> str:

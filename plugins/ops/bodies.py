@@ -9,6 +9,12 @@ from pipeline.plugins.ops.attention_body import attention
 from pipeline.plugins.ops.body_parts import LOWEST, mask_of, rms_gain, rms_norm
 from pipeline.plugins.ops.traits import Attributes, Roles
 
+_LOG1P_RELU = """
+        wide = Cast<to=1>(linear)
+        positive = Relu(wide)
+        unit = Constant<value_float=1.0>()
+        raised = Add(positive, unit)
+        logarithm = Log(raised)"""
 # Each turns `linear` into `activated`.
 ACTIVATIONS = {
     "none": "activated = Identity(linear)",
@@ -31,15 +37,14 @@ ACTIVATIONS = {
         curve = Tanh(inner)
         {gate}""",
     "silu": "sigmoid = Sigmoid(linear)\n activated = Mul(linear, sigmoid)",
-    "log1p_relu": """
-        wide = Cast<to=1>(linear)
-        positive = Relu(wide)
-        unit = Constant<value_float=1.0>()
-        raised = Add(positive, unit)
-        logarithm = Log(raised)
+    "log1p_relu": f"""{_LOG1P_RELU}
         activated = CastLike(logarithm, linear)""",
+    "log1p_log1p_relu": f"""{_LOG1P_RELU}
+        raised_again = Add(logarithm, unit)
+        second_logarithm = Log(raised_again)
+        activated = CastLike(second_logarithm, linear)""",
 }
-RISING_ACTIVATIONS = ("none", "relu", "tanh", "log1p_relu")  # they never fall
+RISING_ACTIVATIONS = ("none", "relu", "tanh", "log1p_relu", "log1p_log1p_relu")  # they never fall
 _GATE = """
     half = Constant<value_float=0.5>()
     halved = Mul(wide, half)
@@ -229,6 +234,26 @@ def _real_tokens(has: Roles) -> str:
     if mask := mask_of(has):
         return f"is_real = Cast<to=9>({mask})"
     return "size = Shape<end=2>(x)\n is_real = ConstantOfShape<value=bool[1] {1}>(size)"
+
+
+def neighbours(has: Roles, attributes: Attributes) -> str:
+    reach = attributes["reach"]
+    text = f"""{_real_tokens(has)}
+        token_axis = Constant<value_ints=[1]>()
+        last = Constant<value_ints=[2]>()
+        real_rows = Unsqueeze(is_real, last)
+        wide_zero = Constant<value_float=0.0>()
+        zero = CastLike(wide_zero, x)
+        zeroed = Where(real_rows, x, zero)
+        margins = Constant<value_ints=[0, {reach}, 0, 0, {reach}, 0]>()
+        padded = Pad(zeroed, margins)
+        length = Shape<start=1, end=2>(x)"""
+    for index in range(2 * reach + 1):
+        text += f"""
+        start_{index} = Constant<value_ints=[{index}]>()
+        end_{index} = Add(start_{index}, length)
+        shifted_{index} = Slice(padded, start_{index}, end_{index}, token_axis)"""
+    return f"{text}\n y = Concat<axis=2>({', '.join(f'shifted_{index}' for index in range(2 * reach + 1))})"
 
 
 # Turns `picked`, the token at the position `chosen`, into `y`.

@@ -9,6 +9,7 @@ from pipeline.plugins.ops import attention, gates
 
 # Up to 0.4.0. A plan knows its inputs by position, so the compiled kernels are not affected.
 _RENAMED_OPERANDS = {"x_grid": "x_scale_zero_point", "y_grid": "y_scale_zero_point"}
+_TWO_LOGARITHMS = "log1p_log1p_relu"
 
 
 def upgrade(node: gs.Node) -> None:
@@ -36,11 +37,27 @@ def check(node: gs.Node, opset: int) -> None:
         attention.check(node)
     if node.attrs.get("gated") and ops.operands(node)["bias"].shape[0] % (2 * gates.BLOCK):
         raise ValueError(f"its gate's width is not a multiple of {gates.BLOCK}")
+    if op is ops.Neighbours:
+        _check_neighbours(node)
     op.function(node.attrs, opset)
 
 
-def is_of_first_format(node: gs.Node) -> bool:
-    """Whether a release that knows only the first format of fused files would read this plugin node rightly."""
+def _check_neighbours(node: gs.Node) -> None:
+    if not 0 <= (reach := node.attrs["reach"]) <= ops.MAX_NEIGHBOURS:
+        raise ValueError(f"its reach is not from 0 to {ops.MAX_NEIGHBOURS}")
+    if node.outputs[0].shape[-1] != (2 * reach + 1) * node.inputs[0].shape[-1]:
+        raise ValueError("its output is not as wide as the neighbours together")
+
+
+def format_of(node: gs.Node) -> int:
+    """The first format of fused files whose readers take this plugin node rightly."""
+    attributes = node.attrs
+    if ops.of(node) is ops.Neighbours or attributes.get("score_cap") or attributes.get("activation") == _TWO_LOGARITHMS:
+        return 3
+    return 1 if _is_of_first_format(node) else 2
+
+
+def _is_of_first_format(node: gs.Node) -> bool:
     later = {name: each.default for name, each in ops.of(node).attributes.items() if each.added_later}
     roles = set(ops.operands(node))
     return (

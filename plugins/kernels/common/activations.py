@@ -27,6 +27,8 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr, EXACT: tl.constexpr) -> tl.
         x = tanh(x)
     elif ACTIVATION == "log1p_relu":
         x = tl.log(1.0 + tl.where(x < 0, 0.0, x))
+    elif ACTIVATION == "log1p_log1p_relu":
+        x = tl.log(1.0 + tl.log(1.0 + tl.where(x < 0, 0.0, x)))
     elif ACTIVATION == "gelu" and not EXACT:
         x = gelu_of_units(x * GELU_UNIT)
     elif ACTIVATION != "none":

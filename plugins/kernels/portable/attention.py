@@ -6,7 +6,7 @@ A block has QUERIES of one head, and takes the keys in their reach a chunk at a 
 import triton
 import triton.language as tl
 
-from pipeline.plugins.kernels.common.hardware import await_inputs, await_own_kernel
+from pipeline.plugins.kernels.common.hardware import await_inputs, await_own_kernel, tanh
 from pipeline.plugins.kernels.common.heads import columns_of, prepared, turns_of
 from pipeline.plugins.kernels.common.packing import position_of, span_of
 from pipeline.plugins.kernels.common.quantising import as_stored
@@ -80,6 +80,7 @@ def attend(
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     SCALE: tl.constexpr,
+    SCORE_CAP: tl.constexpr,
     PARTS: tl.constexpr,
     DISTANCES: tl.constexpr,
     FOLLOWS_OWN_KERNEL: tl.constexpr,
@@ -91,7 +92,7 @@ def attend(
     DEPENDENT: tl.constexpr,
 ) -> None:
     """With ONLY_EDGES, scores are left as they are in a chunk that all queries see whole. That needs a positive SCALE,
-    and no mask or bias. `keys_and_values` may be a descriptor of qkv that clips, as in sm90/attention.py.
+    and no cap, mask or bias. `keys_and_values` may be a descriptor of qkv that clips, as in sm90/attention.py.
     """
     if not FOLLOWS_OWN_KERNEL:  # which has waited for the layout and the tables
         await_inputs(DEPENDENT)
@@ -147,7 +148,10 @@ def attend(
                     scores = _within(scores, chunk, own, PARTS)
                 state = accumulated(scores, SCALE * LOG2_E, v, state)
             else:
-                scores *= SCALE * LOG2_E
+                if SCORE_CAP:
+                    scores = tanh(scores * (SCALE / SCORE_CAP)) * (SCORE_CAP * LOG2_E)
+                else:
+                    scores *= SCALE * LOG2_E
                 if relative_bias is not None:
                     here = position_of(layout, b, query, length, sequence)[:, None]
                     there = position_of(layout, b, key, keys, sequence)[None, :]
