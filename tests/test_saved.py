@@ -15,6 +15,8 @@ from sentence_transformers.multi_vector_encoder.modules import HierarchicalToken
 from pipeline import BertfuseError, Session, TextModel
 from pipeline.artifact.loading import Artifact
 from pipeline.deploy.triton_repository import package
+from pipeline.passes.io.reading import read_model
+from pipeline.plugins import ops
 from pipeline.settings import Settings
 from pipeline.stages import export as export_stage
 from pipeline.stages.build import build
@@ -35,6 +37,7 @@ _EXPORTED = [
     saved.cross_encoder,
     saved.tagger,
 ]
+_FULLY_FUSED = (saved.splade, saved.colbert, saved.classifier, saved.tagger)
 _DRAWS = 4
 
 
@@ -85,6 +88,7 @@ def test_random_settings_through_export(make, export, tmp_path):
         path = export(folder, make)
         if seed == 0:
             fuse(path, path := tmp_path / "fused.onnx", Settings())
+            assert make not in _FULLY_FUSED or all(map(ops.is_plugin, read_model(path).graph.nodes))
         with TextModel(path) as ours:
             saved.compare(ours, library)
 

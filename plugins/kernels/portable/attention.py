@@ -148,7 +148,7 @@ def attend(
                     scores = _within(scores, chunk, own, PARTS)
                 state = accumulated(scores, SCALE * LOG2_E, v, state)
             else:
-                if SCORE_CAP:
+                if SCORE_CAP > 0:
                     scores = tanh(scores * (SCALE / SCORE_CAP)) * (SCORE_CAP * LOG2_E)
                 else:
                     scores *= SCALE * LOG2_E
