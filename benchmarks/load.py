@@ -41,7 +41,8 @@ class Tally:
     statuses: Counter[str] = field(default_factory=Counter)
     latencies: list[float] = field(default_factory=list)
     refusals: list[float] = field(default_factory=list)
-    timed_texts: int = 0  # answered after the warm-up and before the end
+    timed_requests: int = 0  # answered or refused after the warm-up and before the end
+    timed_texts: int = 0  # answered in that time
     wrong: int = 0
     least_cosine: float = 1.0
 
@@ -85,6 +86,7 @@ async def _connection(load: Load, messages: list[bytes], turns: Iterator[int], t
             body = await reader.readexactly(int(_LENGTH.search(head)[1]))
             took, is_timed = time.perf_counter() - sent, begin <= time.time() <= end
             tally.statuses[status := head[9:12].decode()] += 1
+            tally.timed_requests += is_timed
             if status == "200":
                 texts, wanted = load.requests[index]
                 cosine = _least_cosine(load.path, body, wanted)

@@ -126,7 +126,7 @@ class Phases:
             "least cosine": round(tally.least_cosine, 6),
         }
         if plan.rate:
-            offered = round(tally.statuses.total() / (plan.warm_seconds + plan.seconds), 1)
+            offered = round(tally.timed_requests / plan.seconds, 1)
             found |= {"requests a second": offered, "429 median ms": _milliseconds(tally.refusals, 50), "MiB": memory}
         print(f"{name}: {json.dumps(found)}")
         self.results[name] = found

@@ -24,7 +24,7 @@ _LAYER_NORM_EPSILON = 1e-5
 
 
 def normalized(x: np.ndarray) -> np.ndarray:
-    return x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), 1e-12)
+    return x / np.maximum(np.sqrt(np.vecdot(x, x))[..., None], 1e-12)
 
 
 def _pooled(mode: str, x: np.ndarray, mask: np.ndarray) -> np.ndarray:
