@@ -2,18 +2,27 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
 
 from pipeline import BertfuseError
+from pipeline.artifact import record, tokenizer
 from pipeline.artifact.inspection import inspect
+from pipeline.artifact.record import Record, Route, Task
+from pipeline.calibration import unusual_examples
 from pipeline.calibration.calibration_examples import draw
 from pipeline.calibration.gemm_selection import choose_gemms
-from pipeline.calibration.measuring import Guard, measure_ranges
+from pipeline.calibration.guard import Guard
+from pipeline.calibration.measuring import measure_ranges
+from pipeline.calibration.switching import Switchable
 from pipeline.passes import lowering
-from pipeline.passes.lowering.quantisation import Quantisation
+from pipeline.passes.lowering.quantisation import Quantisation, quantise
 from pipeline.passes.lowering.reference import as_reference
 from pipeline.passes.quantised import trained
 from pipeline.plugins import ops
@@ -23,7 +32,7 @@ from pipeline.stages.build import build
 from pipeline.stages.fuse import fuse
 from pipeline.stages.validate import validate
 from tests import quantised, spellings
-from tests.graphs import Builder, encoder, feeds_for, lowered_for, reference
+from tests.graphs import WORDS, Builder, encoder, family, feeds_for, lowered_for, reference
 
 SENTENCES = Path(__file__).parent.parent / "pipeline/validation/sentences.txt"
 
@@ -83,7 +92,67 @@ def test_guard_ranks_a_damaged_gemm_first(precision):
     ranges = measure_ranges(model, examples)
     damaged = list(ranges)[5]
     ranges[damaged] /= 50
-    assert Guard(model, Quantisation(EIGHT_BITS[precision], ranges), examples).ranking(lambda *_: None)[0] == damaged
+    guard = Guard(model, Quantisation(EIGHT_BITS[precision], ranges), examples)
+    assert guard.ranking([[0]], lambda *_: None)[0] == damaged
+
+
+@pytest.mark.parametrize("disabled", [(), (ops.QKVToContext.name,)])
+@pytest.mark.parametrize("name", ["nomic", "qwen"])
+def test_switching_gives_what_a_model_with_those_gemms_in_8_bits_does(name, disabled, precision):
+    model = lowering.restructure(family(name, layers=1), lowering.PluginConfig(frozenset(disabled))).model
+    feeds = feeds_for(["11111100", "01111111"])
+    everything = Quantisation(EIGHT_BITS[precision], measure_ranges(model, [feeds]))
+    switchable, chosen, alone = Switchable(model, everything), list(everything.ranges)[-2], model.copy()
+    quantise(alone.graph, replace(everything, ranges={chosen: everything.ranges[chosen]}))
+    wanted = reference(as_reference(alone), feeds)["hidden"]
+    assert np.abs(wanted - reference(model, feeds)["hidden"]).max() > 1e-3
+    for (found,) in switchable.run([feeds], [chosen]), dict(switchable.each_alone([feeds]))[chosen]:
+        np.testing.assert_allclose(found["hidden"], wanted, atol=1e-5)
+
+
+def text_model(words, **record_fields):
+    """One layer, with a tokenizer that knows these words."""
+    b = Builder()
+    model = b.model(hidden=b.layer(b.embedding(64), 2, b.input("attention_mask")))
+    reader = Tokenizer(WordLevel({word: index for index, word in enumerate(["unknown", *words])}, "unknown"))
+    reader.pre_tokenizer = Whitespace()
+    model.metadata[tokenizer.MAIN_KEY] = reader.to_str()
+    if record_fields:
+        model.metadata[record.KEY] = record.as_json(Record(Task.MULTI_VECTOR, {"": Route("hidden")}, **record_fields))
+    return model
+
+
+def test_guard_finds_the_gemm_that_only_a_row_of_marks_shows_up(tmp_path):
+    """One neuron fires only at a mark that the examples lack, so they meet the budget with every GEMM in 8 bits."""
+    model = text_model([*SENTENCES.read_text().split()[:90], "!"])
+    (tmp_path / "texts.txt").write_text(SENTENCES.read_text().replace("!", ""))
+    embedding, *_, up, down, _ = model.graph.nodes
+    ops.operands(embedding)["word_embeddings"].values[91] = 30 * (np.arange(64) == 5)
+    ops.operands(up)["kernel"].values[0], ops.operands(up)["bias"].values[0] = 40 * (np.arange(64) == 5), -160
+    ops.operands(down)["kernel"].values[:, 0] = np.arange(64) == 9
+    settings = Settings(precision="fp8", calib=str(tmp_path / "texts.txt"))
+    chosen = choose_gemms(model, settings, lambda *_: None, restructured := lowering.restructure(model).model)
+    quantise(restructured.graph, chosen)
+    feeds = {"input_ids": np.full((1, 30), 91), "attention_mask": np.ones((1, 30), np.int64)}
+    found, wanted = (reference(m, feeds)["hidden"] for m in (as_reference(restructured), model))
+    assert len(chosen.ranges) == 3
+    assert np.linalg.norm(found - wanted) < 0.05 * np.linalg.norm(wanted)
+
+
+def test_examples_take_turns_as_plain_texts_queries_and_documents(tmp_path):
+    model = text_model(["ask", "tell", *"abcdef"], prompts={"query": "ask ", "document": "tell "})
+    (path := tmp_path / "texts.txt").write_text("\n".join("abcdef"))
+    prompts = [example["input_ids"][0, :-1].tolist() for example in draw(path, model, 6)]
+    assert prompts == [[], [1], [2]] * 2
+
+
+def test_unusual_texts_need_a_tokenizer_that_fits_the_model():
+    assert unusual_examples.texts(encoder()) == []
+    feeds = unusual_examples.texts(text_model(["."]))
+    assert any((feed.arrays["input_ids"] == 1).sum() > 100 for feed in feeds)
+    assert any(not feed.real[0, 0] for feed in feeds)
+    too_wordy = text_model([*map(str, range(200)), "."])
+    assert all(feed.arrays["input_ids"].max() < WORDS for feed in unusual_examples.texts(too_wordy))
 
 
 def test_int8_is_not_swamped_by_an_outlying_channel():

@@ -1,5 +1,6 @@
 """A right engine passes on a model that amplifies rounding at a few tokens, and a wrong one still fails there."""
 
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,11 +21,11 @@ from pipeline.settings import Settings
 from pipeline.stages.build import build
 from pipeline.stages.validate import validate
 from pipeline.validation.feeds import Feed, make_feed
-from pipeline.validation.judge import judge
+from pipeline.validation.judge import Comparison
 from pipeline.validation.rounding import Rounding
 from pipeline.validation.runners import ModelRunner, compare
 from pipeline.validation.suite import comparison_of
-from tests.graphs import Builder, reference
+from tests.graphs import Builder, lowered_for, reference
 
 
 def sensitive_model(words=(7, 8, 9), left=1e-3):
@@ -94,26 +95,48 @@ def test_model_that_rounding_spoils_everywhere_fails():
 
 def test_original_is_not_even_read_for_an_engine_within_the_limit():
     feed, values = Feed("", {}, np.ones((2, 3), bool)), np.ones((2, 3, 64), np.float32)
-    assert judge("y", feed, values * 1.01, values, 0.999, True, Rounding(pytest.fail, "fp16", 3)).fault is None
+    comparison = Comparison([feed], 0.999, (), rounding=Rounding(pytest.fail, "fp16", 3))
+    assert comparison({"y": values * 1.01}, {"y": values})["y"]
 
 
-@pytest.mark.parametrize(("scale", "passes"), [(1.2, True), (1.5, False)])
-def test_rounding_never_excuses_a_lost_text(scale, passes):
-    feed, wanted = Feed("", {}, np.ones((3, 5), bool)), np.ones((3, 64), np.float32)
-    rounding = SimpleNamespace(draws=lambda *_: [(2 * wanted[:1], wanted[:1])])
-    found = wanted * np.float32([[1], [scale], [1]])
-    assert (judge("y", feed, found, wanted, 0.999, False, rounding).fault is None) == passes
+@pytest.mark.parametrize(
+    ("scales", "moved", "batches", "passes"),
+    [
+        ([1, 1.2, 1], 1.1, "text ids", True),
+        ([1, 1.2, 1], 1.05, "text ids", False),
+        ([1, 1.5, 1], 2, "text ids", False),
+        ([1, 1.2, 1.2], 2, "text ids", False),
+        ([1, 1.5, 1.5], 2, "ids text", True),
+        ([1, 1.5, 1.5], 1.1, "ids text", False),
+        ([1, 1.5, 1], 2, "ids ids", False),
+    ],
+)
+def test_what_rounding_excuses(scales, moved, batches, passes):
+    """Only the first batch is judged."""
+    feeds = [Feed("", {}, np.ones((3, 5), bool), kind == "text") for kind in batches.split()]
+    wanted = np.ones((3, 64))
+    rounding = SimpleNamespace(draws=lambda *_: [(moved * wanted[:1], wanted[:1])])
+    assert Comparison(feeds, 0.999, (), rounding=rounding)({"y": wanted * np.c_[scales]}, {"y": wanted})["y"] == passes
+
+
+def test_8_bits_may_lose_random_ids_as_rounding_does_but_never_text():
+    model = sensitive_model(words=range(30), left=1e-2)
+    feed = make_feed(Signature.of(model.graph), 3, 20, ("left",))
+    found, wanted = (reference(m, feed.arrays) for m in (as_reference(lowered_for(model, "fp8", feed.arrays)), model))
+    text = replace(feed, is_text=True)
+    comparison = Comparison([feed, text], 0.95, ["hidden"], True, Rounding(lambda: model, "fp8", 20))
+    assert [comparison(found, wanted)["hidden"] for _ in range(2)] == [True, False]
 
 
 @pytest.mark.parametrize("batch", ["batch", 2])
-@pytest.mark.parametrize(("precision", "step"), [("fp16", 2**-10), ("bf16", 2**-7)])
+@pytest.mark.parametrize(("precision", "step"), [("fp16", 2**-10), ("bf16", 2**-7), ("fp8", 2**-3)])
 def test_rounding_has_the_size_of_the_type_and_more_range(precision, step, batch):
-    """The input and the result are each rounded once, and so is the weight."""
+    """The input and the weight are each rounded once."""
     x, y = (gs.Variable(name, np.float32, [batch, 3, 64]) for name in "xy")
     node = gs.Node("MatMul", inputs=[x, gs.Constant("weight", np.eye(64, dtype=np.float32))], outputs=[y])
     values = np.random.default_rng(0).normal(size=(2, 3, 64)).astype(np.float32) * 1e6
     rounding = Rounding(lambda: Model(gs.Graph([node], [x], [y], opset=18)), precision, 3)
     rounded, exact = map(np.array, zip(*rounding.draws(Feed("", {"x": values}, None), "y", 1), strict=True))
     assert (exact == values[1]).all()
-    assert step / 2 < np.abs(rounded / exact - 1).max() <= 1.5 * step
+    assert step / 2 < np.abs(rounded / exact - 1).max() <= 1.1 * step
     assert len(np.unique(rounded, axis=0)) == len(rounded)

@@ -26,7 +26,7 @@ class Calibration:
     precision: str
     ranges: dict[str, list[list[float]]]  # of each GEMM's input, as in Quantisation
     in_fp16: list[str]
-    loss: float
+    loss: float  # the least budget that it meets
 
 
 def digest_of(fused: Model) -> str:

@@ -1,24 +1,25 @@
-"""Calibration's inputs: examples from a file of texts or of input tensors, and unusual ones of our own."""
+"""Calibration's inputs: examples from a file of texts or of input tensors."""
 
+import itertools
 import random
 import zipfile
 import zlib
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from pipeline.artifact import tokenizer
+from pipeline.artifact.loading import Artifact
+from pipeline.artifact.record import DEFAULT, DOCUMENT, QUERY, Record, Refusal, Route, Task
 from pipeline.artifact.signature import MASK, Signature
 from pipeline.passes.ir.model import Model
 from pipeline.plugins.dtypes import Arrays
 from pipeline.plugins.errors import BertfuseError
 from pipeline.settings import DEFAULT_SEQUENCE
 from pipeline.text.batches import Feeder
+from pipeline.text.processor import Processor, Request
 from pipeline.text.readers import read_examples
-from pipeline.text.tokenising import SharedTokenizer
-from pipeline.validation.feeds import DISTINCT_ROWS, PADDINGS, make_feed
-
-_UNUSUAL_LENGTHS = (1, 2, 4, 8, 16, 32, 64)
 
 
 def _from_tensors(path: Path, signature: Signature, count: int) -> list[Arrays]:
@@ -42,31 +43,46 @@ def _from_tensors(path: Path, signature: Signature, count: int) -> list[Arrays]:
     return examples
 
 
-def _from_text(path: Path, fused: Model, signature: Signature, count: int) -> list[Arrays]:
-    texts = [example.texts for example in read_examples(path)]
-    if any("embedding" in name for name in signature.outputs):  # such a model sees each text of a pair alone
+class TextInputs:
+    """Makes texts into inputs as TextModel does, with the model's prompts and templates."""
+
+    def __init__(self, fused: Model) -> None:
+        signature = Signature.of(fused.graph)
+        target = Artifact(Path(), fused, None, signature, None)
+        record = target.text_record
+        if isinstance(record, Refusal):  # its outputs are no answers, but its inputs may still be made from text
+            task = Task.EMBEDDING if any("embedding" in name for name in signature.outputs) else Task.LABEL
+            record = Record(task, {DEFAULT: Route(signature.outputs[0])})
+        self.needs_pairs = record.needs_pairs or record.task is Task.SPAN
+        self.splits_pairs = record.task.texts_taken == 1
+        self._processor, self._feeder = Processor(target, record), Feeder(signature)
+        self._requests: list[Request] = []
+        for name in (None, QUERY, DOCUMENT, *record.routes):
+            if (name or DEFAULT) in record.routes or DEFAULT in record.routes:
+                request = self._processor.request(name or None)
+                longest = request.longest if signature.fixed(1) else min(request.longest, DEFAULT_SEQUENCE)
+                request = replace(request, route=replace(request.route, truncation="longest_first"), longest=longest)
+                if request not in self._requests and not request.route.token_weights:
+                    self._requests.append(request)
+
+    def of(self, texts: Sequence[tuple[str, ...]]) -> list[Arrays]:
+        """One sequence for each. They take turns as plain texts, queries and documents, where those differ."""
+        return [
+            self._feeder.feeds(self._processor.encodings([text], request)[0], request.route, request.prompt_length)
+            for text, request in zip(texts, itertools.cycle(self._requests))
+        ]
+
+
+def _from_text(path: Path, fused: Model, count: int) -> list[Arrays]:
+    texts, inputs = [example.texts for example in read_examples(path)], TextInputs(fused)
+    if inputs.splits_pairs:
         texts = [(text,) for pair in texts for text in pair]
     texts = list(dict.fromkeys(texts))
-    chosen = random.Random(0).sample(texts, min(count, len(texts)))
-    longest = signature.fixed(1) or min(signature.longest or DEFAULT_SEQUENCE, DEFAULT_SEQUENCE)
-    encodings = SharedTokenizer(tokenizer.load(fused.metadata)).encode(chosen, longest)
-    return [Feeder(signature).feeds([encoding]) for encoding in encodings]
+    return inputs.of(random.Random(0).sample(texts, min(count, len(texts))))
 
 
 def draw(path: Path, fused: Model, count: int) -> list[Arrays]:
     """At most `count`, the same on every run. Each is the feeds for one sequence."""
-    signature = Signature.of(fused.graph)
     if path.suffix.lower() == ".npz":
-        return _from_tensors(path, signature, count)
-    return _from_text(path, fused, signature, count)
-
-
-def unusual(fused: Model) -> list[Arrays]:
-    """Random ids, in short sequences and under every kind of padding.
-
-    These take a model where ordinary text does not: with no token at position 0, for one, attention loses its sink.
-    """
-    signature = Signature.of(fused.graph)
-    lengths = [length for length in _UNUSUAL_LENGTHS if length <= (signature.longest or length)]
-    feeds = (make_feed(signature, DISTINCT_ROWS, n, order) for n in lengths for order in (PADDINGS, PADDINGS[::-1]))
-    return list({feed.label: feed.arrays for feed in feeds}.values())  # a fixed shape gives the same ones again
+        return _from_tensors(path, Signature.of(fused.graph), count)
+    return _from_text(path, fused, count)

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from pipeline.calibration import calibration_cache, calibration_examples, measuring
+from pipeline.calibration import calibration_cache, calibration_examples, measuring, unusual_examples
 from pipeline.calibration.calibration_cache import FORMAT, Calibration
+from pipeline.calibration.guard import Guard
 from pipeline.console import say
 from pipeline.passes.ir.model import Model
 from pipeline.passes.lowering.quantisation import Quantisation
@@ -23,14 +24,18 @@ def _calibrate(fused: Model, model: Model, digest: str, settings: Settings, show
     if len(examples) < _FEWEST_EXAMPLES:
         raise BertfuseError(f"calibration needs {_FEWEST_EXAMPLES} different examples or more, and got {len(examples)}")
     held_back = min(len(examples) // 4, _MOST_HELD_BACK)
-    # INT8 clips whatever leaves a channel's range, where FP8 has room to spare.
-    unusual = calibration_examples.unusual(fused) if settings.precision == "int8" else []
-    ranges = measuring.measure_ranges(model, [*examples[held_back:], *unusual], show)
+    unusual = unusual_examples.texts(fused)
+    seen = [*examples[held_back:], *(feed.arrays for feed in unusual[::2])]  # the others show the guard any clipping
+    if settings.precision == "int8":  # it clips whatever leaves a channel's range, where FP8 has room to spare
+        seen += unusual_examples.random_ids(fused)
+    ranges = measuring.measure_ranges(model, seen, show)
     if settings.precision == "fp8":  # it has one scale for all channels
         ranges = {name: np.array([[extent.min()], [extent.max()]]) for name, extent in ranges.items()}
-    guard = measuring.Guard(model, Quantisation(EIGHT_BITS[settings.precision], ranges), examples[:held_back])
+    guard = Guard(model, Quantisation(EIGHT_BITS[settings.precision], ranges), examples[:held_back], unusual)
+    in_fp16, loss = guard.choose(settings.accuracy_budget, show)
+    say(f"Accuracy lost, as 1 - cosine similarity: {loss}.")
     listed = {name: extent.tolist() for name, extent in ranges.items()}
-    return Calibration(FORMAT, digest, settings.precision, listed, *guard.choose(settings.accuracy_budget, show))
+    return Calibration(FORMAT, digest, settings.precision, listed, in_fp16, loss.least_budget)
 
 
 def _calibration(fused: Model, model: Model, settings: Settings, show: measuring.Show) -> Calibration:
@@ -85,8 +90,8 @@ def choose_gemms(fused: Model, settings: Settings, show: measuring.Show, model: 
     else:
         result = _calibration(fused, model, settings, show)
         ranges = {name: np.array(each, FLOAT32) for name, each in result.ranges.items() if name not in result.in_fp16}
-        remark = f"Accuracy lost on held-out examples, as 1 - cosine similarity: {result.loss:.2g}."
-        remark += f"\nKept in FP16 to meet --accuracy-budget: {', '.join(result.in_fp16)}." * bool(result.in_fp16)
+        remark = f"The calibration meets an --accuracy-budget of about {result.loss:.2g}."
+        remark += f"\nKept in FP16 for accuracy: {', '.join(result.in_fp16)}." * bool(result.in_fp16)
     if not (chosen := {name: ranges[name] for name in work if name in ranges}):
         raise BertfuseError(
             "no linear layer that can run in 8 bits has a range: give --calib FILE, or build with --fp16"

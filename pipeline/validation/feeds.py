@@ -24,6 +24,7 @@ class Feed:
     label: str
     arrays: dict[str, np.ndarray]
     real: np.ndarray  # [batch, sequence]
+    is_text: bool = False
 
 
 def distinct_rows(sequence: int) -> int:
@@ -80,7 +81,7 @@ def make_feed(
     label = (
         f"{batch} x {sequence} tokens ({'text' if tokenizer else 'random ids'}, padding: {', '.join(paddings[:rows])})"
     )
-    return Feed(label, arrays, real[repeated])
+    return Feed(label, arrays, real[repeated], tokenizer is not None)
 
 
 def _odd_shape(profile: tuple[int, int]) -> tuple[int, int]:

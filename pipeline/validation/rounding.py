@@ -11,15 +11,15 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from pipeline.passes.io import cpu
-from pipeline.passes.ir.graph import producer, reroute_output, tidy, twin
+from pipeline.passes.ir.graph import producer, redirect, tidy, twin
 from pipeline.passes.ir.model import Model
 from pipeline.passes.ir.prepare import has_narrow_weights, lift_constants, widen
-from pipeline.plugins.dtypes import FLOAT32, Arrays
+from pipeline.plugins.dtypes import EIGHT_BITS, FLOAT32, Arrays
 from pipeline.validation.feeds import Feed
 
 _DRAWS, _FP32_BITS = 16, 24
-# FP32 loses its last bits in every long sum, which the narrower types make in FP32.
-SIGNIFICANT_BITS = {"fp16": 11, "bf16": 8, "fp32": _FP32_BITS - 2}
+# FP32 loses its last bits in every long sum, which the narrower types make in FP32. INT8 is about as exact as FP8.
+_SIGNIFICANT_BITS = {"fp16": 11, "bf16": 8, "fp32": _FP32_BITS - 2, **dict.fromkeys(EIGHT_BITS, 4)}
 _SHIFT, _SPLITTER = "rounding: shift", "rounding: splitter"
 _KEEP_A_MATRIX = ("Transpose", "Identity", "Cast", "DequantizeLinear", "QuantizeLinear")
 
@@ -35,6 +35,10 @@ def _is_matrix(tensor: gs.Tensor) -> bool:
     )
 
 
+def _is_linear(node: gs.Node) -> bool:
+    return node.op in ("MatMul", "Gemm") and _is_matrix(node.inputs[1])
+
+
 def _stored_tensors(graph: gs.Graph) -> list[gs.Tensor]:
     """Linear layers' weights, inputs and results, and the sums that those go into.
 
@@ -42,41 +46,38 @@ def _stored_tensors(graph: gs.Graph) -> list[gs.Tensor]:
     """
     found: dict[str, gs.Tensor] = {}
     for node in graph.nodes:
-        if node.op in ("MatMul", "Gemm") and _is_matrix(node.inputs[1]):
+        if _is_linear(node):
             found |= {tensor.name: tensor for tensor in (*node.inputs[:2], node.outputs[0])}
         elif node.op == "Add" and any(tensor.name in found for tensor in node.inputs):
             found[node.outputs[0].name] = node.outputs[0]
     return list(found.values())
 
 
-def _round(graph: gs.Graph, tensor: gs.Tensor, shift: gs.Variable, splitter: gs.Variable) -> None:
+def _rounded(graph: gs.Graph, tensor: gs.Tensor, shift: gs.Variable, splitter: gs.Variable) -> gs.Variable:
     """By Veltkamp's splitting, which unlike a cast keeps FP32's range. A shift moves the values between the steps."""
 
     def add(op: str, label: str, *inputs: gs.Tensor) -> gs.Variable:
-        return graph.layer(op=op, inputs=list(inputs), outputs=[gs.Variable(f"{tensor.name}@{label}")])[0]
+        graph.nodes.append(gs.Node(op, inputs=list(inputs), outputs=[result := twin(tensor, label)]))
+        return result
 
-    readers, exact = list(tensor.outputs), tensor
-    if is_computed := producer(tensor) is not None:
-        reroute_output(tensor, exact := twin(tensor, "exact"))
-    shifted = add("Mul", "shifted", exact, shift)
+    shifted = add("Mul", "shifted", tensor, shift)
     large = add("Mul", "large", shifted, splitter)
     leading_bits = add("Sub", "leading bits", large, add("Sub", "rest", large, shifted))
-    rounded = tensor if is_computed else twin(tensor, "rounded")
-    graph.layer(op="Div", inputs=[leading_bits, shift], outputs=[rounded])
-    for node in readers:
-        node.inputs = [rounded if each is tensor else each for each in node.inputs]
+    return add("Div", "rounded", leading_bits, shift)
 
 
-def _with_rounding(original: Model) -> Model:
-    """A copy with two more inputs, which say how it rounds."""
+def _with_rounding(original: Model, only_operands: bool) -> Model:
+    """A copy with two more inputs, which say how it rounds. In 8 bits, only linear layers read rounded values."""
     graph = (model := original.expanded()).graph
     lift_constants(graph)
     if has_narrow_weights(graph):
         widen(graph)
     tidy(graph)
     shift, splitter = (gs.Variable(name, FLOAT32, []) for name in (_SHIFT, _SPLITTER))
+    linear = set(map(id, filter(_is_linear, graph.nodes)))
     for tensor in _stored_tensors(graph):
-        _round(graph, tensor, shift, splitter)
+        readers = [node for node in tensor.outputs if id(node) in linear or not only_operands]
+        redirect(tensor, _rounded(graph, tensor, shift, splitter), readers)
     graph.inputs += [shift, splitter]
     tidy(graph)
     return model
@@ -87,18 +88,20 @@ class Rounding:
 
     def __init__(self, original: Callable[[], Model], precision: str, longest: int) -> None:
         """`longest` is the most tokens in a row."""
-        self._original, self._bits, self._longest = original, SIGNIFICANT_BITS[precision], longest
+        self._original, self._precision, self._longest = original, precision, longest
         self._feed: Feed | None = None
         self._results: dict[tuple[int, bytes], Arrays] = {}
 
     @functools.cached_property
     def _session(self) -> cpu.InferenceSession:
-        return cpu.open_checked(_with_rounding(self._original()), longest=self._longest)
+        model = _with_rounding(self._original(), only_operands=self._precision in EIGHT_BITS)
+        return cpu.open_checked(model, longest=self._longest)
 
     def _result(self, arrays: Arrays, draw: int) -> Arrays:
         """Draw 0 rounds nothing."""
         if (key := (draw, b"".join(array.tobytes() for array in arrays.values()))) not in self._results:
-            shift, splitter = (2 ** (draw / (_DRAWS + 1)), 2 ** (_FP32_BITS - self._bits) + 1) if draw else (1, 0)
+            dropped = _FP32_BITS - _SIGNIFICANT_BITS[self._precision]
+            shift, splitter = (2 ** (draw / (_DRAWS + 1)), 2**dropped + 1) if draw else (1, 0)
             settings = {_SHIFT: np.array(shift, FLOAT32), _SPLITTER: np.array(splitter, FLOAT32)}
             self._results[key] = cpu.run_checked(self._session, {**arrays, **settings})
         return self._results[key]

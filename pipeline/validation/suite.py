@@ -47,8 +47,8 @@ def _judged_at_real_tokens(artifact: Artifact) -> Sequence[str]:
 
 
 def comparison_of(artifact: Artifact, feeds: list[Feed], original: Callable[[], Model] | None = None) -> Comparison:
-    """Given the original, it allows for what rounding to 16 or 32 bits does to that."""
+    """Given the original, it allows for what rounding to the artifact's precision does to that."""
     precision = artifact.manifest.precision if artifact.manifest else "fp32"
     by_row, longest = precision in EIGHT_BITS, max((feed.real.shape[1] for feed in feeds), default=0)
-    rounding = Rounding(original, precision, longest) if original and not by_row else None
+    rounding = Rounding(original, precision, longest) if original else None
     return Comparison(feeds, LEAST_COSINE[precision], _judged_at_real_tokens(artifact), by_row, rounding)
