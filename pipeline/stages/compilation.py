@@ -1,5 +1,6 @@
 """All four stages in one call."""
 
+import gc
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -33,6 +34,8 @@ def compile_with(model: str, output: Path, settings: Settings) -> Path:
         fused, export = fused_from(source, settings)
         say("\n".join(fusion_lines(describe(fused))))
         build_into(folder, fused, export, settings)
+        del fused
+        gc.collect()  # a graph is full of cycles, and the check needs its memory
         say("Checking the engine against the original model...")
         report = check(
             Artifact.at(folder),

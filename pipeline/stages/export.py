@@ -1,6 +1,7 @@
 """The export stage: a HuggingFace model becomes an ONNX file with dynamic shapes, checked against its own library."""
 
 import functools
+import gc
 import logging
 import tempfile
 import warnings
@@ -95,7 +96,7 @@ def _check(model: Model, loaded: Loaded, path: Path) -> None:
         say(f"It answers {count} texts as {loaded.library.name} does.")
 
 
-def write_export(name: str, output: Path, settings: Settings) -> None:
+def _write(name: str, output: Path, settings: Settings) -> None:
     with _quietly(), tempfile.TemporaryDirectory() as folder:
         checkpoint = checkpoints.find(name, settings)
         if not checkpoint:
@@ -109,6 +110,11 @@ def write_export(name: str, output: Path, settings: Settings) -> None:
         trained.store(model, ranges)
         model.metadata[MODEL_NAME] = printable(Path(name).resolve().name if Path(name).exists() else name)
         save_model(model, output)
+
+
+def write_export(name: str, output: Path, settings: Settings) -> None:
+    _write(name, output, settings)
+    gc.collect()  # two more copies of the weights lie in cycles, and the next stage needs the memory
 
 
 def export(name: str, output: Path, settings: Settings) -> None:
