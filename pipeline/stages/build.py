@@ -79,6 +79,11 @@ def _cost_notes(lowered: lowering.Lowered, backend: str) -> list[str]:
     return [*lowered.notes, f"these ONNX nodes are not fused, so they run in FP32 {where}: {counted(standard)}"]
 
 
+def _write_library(folder: Path) -> Path:
+    (folder / library.NAME).write_bytes(library.build_library())
+    return folder / library.NAME
+
+
 def _run_once(folder: Path, fused: Model, export: Path | None, least_cosine: float | None) -> None:
     from pipeline.stages import validate
     from pipeline.validation.feeds import odd_feed
@@ -133,19 +138,19 @@ def build_into(folder: Path, fused: Model, reference: Path | None, settings: Set
         if backend == RTX:
             lowered = lowering.lower_to_standard(fused, dtype)
         else:
-            library.find_compiler()  # before calibrating, which takes a while
-            built_library = meanwhile.submit(library.build_library)
+            library.find_compiler()  # so that a missing one is reported at once
+            library_file = meanwhile.submit(_write_library, folder)
             choose = functools.partial(gemm_selection.choose_gemms, fused, settings, show)
             lowered = lowering.lower(fused, dtype, choose if settings.precision in EIGHT_BITS else None, plugin_config)
-            (folder / library.NAME).write_bytes(built_library.result())
             progress = functools.partial(show, "Compiling kernels")
             timings = tuning.TimingCache(
                 Path(settings.timing_cache_file) if settings.timing_cache_file else None, settings.tune
             )
             if settings.tune:
                 fullest = max(profiles, key=math.prod)
-                tuning.tune(timings, lowered.model.graph, target, fullest, host.Library(folder / library.NAME), show)
+                tuning.tune(timings, lowered.model.graph, target, fullest, host.Library(library_file.result()), show)
             attach_kernels(lowered.model.graph, target, *largest, progress, timings.winner, tokens)
+            library_file.result()
         model, version = lowered.model, None
         model.metadata.pop(SOURCE, None)
         tokenizer.move_to_folder(model.metadata, folder / manifest.TOKENIZER)
