@@ -36,6 +36,7 @@ from pipeline.plugins.ops.stored import format_of
 
 FORMAT = 3  # a file whose nodes all fit an earlier format keeps that number, so that older releases read it
 TEXT_RECORD = "bertfuse.text"  # the metadata key of how text becomes inputs
+POSITIONS = "bertfuse.positions"  # the metadata key of a length past which the export is not the model
 RECORD = "bertfuse.fusion"  # the metadata key of what `fuse` did
 LEFTOVERS = ("Softmax", "Attention", "LayerNormalization", "RMSNormalization", "Sqrt")
 
@@ -123,7 +124,9 @@ def _canonicalise(graph: gs.Graph, probe: Probe, ledger: Ledger) -> tuple[Probe,
 def _worth_checking(model: Model) -> int:
     """The most tokens that the model takes, if its file says so. Whoever reads the text record reports damage."""
     with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
-        if type(positions := json.loads(model.metadata[TEXT_RECORD])["positions"]) is int and positions > 0:
+        stated = model.metadata.get(POSITIONS)
+        positions = int(stated) if stated else json.loads(model.metadata[TEXT_RECORD])["positions"]
+        if type(positions) is int and positions > 0:
             return min(positions, ops.MAX_SEQUENCE)
     return WORTH_CHECKING
 

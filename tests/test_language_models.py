@@ -4,17 +4,19 @@ import numpy as np
 import pytest
 import sentence_transformers as st
 import tokenizers
+import torch
 import transformers
 
 from pipeline import TextModel
 from pipeline.artifact.record import PROMPT_SLOT, TEXT_SLOTS
 from pipeline.passes.fusion import fuse_model
 from pipeline.passes.io.reading import read_model
+from pipeline.passes.ir.graph import longest_sequence
 from pipeline.plugins import ops
 from pipeline.plugins.errors import BertfuseError
 from pipeline.settings import Settings
 from pipeline.stages.export import export
-from tests import models, saved
+from tests import graphs, models, saved
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* were cut at")
 
@@ -56,3 +58,23 @@ def test_reranker_scores_two_rows_of_the_language_head(tmp_path):
 def test_template_that_drops_the_pair_is_refused(tmp_path):
     with pytest.raises(BertfuseError, match="roles query and document"):
         export(language_model(tmp_path, ONLY_USERS), tmp_path / "model.onnx", Settings(task="cross-encoder"))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "longest"),
+    [
+        ({"rope_type": "dynamic", "factor": 2.0}, 130),
+        ({"rope_type": "longrope", "short_factor": [1.5] * 16, "long_factor": [9.0] * 16, "factor": 2.0}, 65),
+    ],
+    ids=["dynamic", "longrope"],
+)
+def test_rotary_positions_that_stretch_are_taken_up_to_where_that_starts(scheme, longest, tmp_path):
+    scheme = {"rope_theta": 100.0, **scheme, **({"original_max_position_embeddings": 65} if longest == 65 else {})}
+    library = models.make("llama", num_hidden_layers=1, rope_parameters=scheme)
+    library.save_pretrained(tmp_path)
+    export(str(tmp_path), path := tmp_path / "model.onnx", Settings(task="hidden-states"))
+    fuse_model(model := read_model(path))
+    assert (longest_sequence(model.graph), all(map(ops.is_plugin, model.graph.nodes))) == (longest, True)
+    inputs = graphs.feeds_for(np.ones((1, longest)))
+    wanted = library(torch.from_numpy(inputs["input_ids"])).last_hidden_state.detach()
+    np.testing.assert_allclose(graphs.reference(model, inputs)["last_hidden_state"], wanted, atol=1e-4)

@@ -61,7 +61,32 @@ def positions_of(model: Any) -> int:
     """The most tokens that a model of transformers takes. RoBERTa's positions start after its padding id."""
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     padding = getattr(table, "padding_idx", None)
-    return model.config.max_position_embeddings - (0 if padding is None else padding + 1)
+    most = model.config.max_position_embeddings - (0 if padding is None else padding + 1)
+    stretching = (scheme for scheme in _rotary_schemes(model.config) if scheme.get("rope_type") == "longrope")
+    return min([most, *(scheme["original_max_position_embeddings"] for scheme in stretching)])
+
+
+def _rotary_schemes(config: Any) -> list[dict[str, Any]]:
+    """One for the model, or one for each kind of layer."""
+    given = getattr(config, "rope_parameters", None) or {}
+    return [each for each in (given, *given.values()) if isinstance(each, dict)]
+
+
+def _stretches(module: Any) -> bool:
+    schemes = _rotary_schemes(module.config) if hasattr(module, "rope_type") and hasattr(module, "config") else []
+    return any(scheme.get("rope_type") in ("dynamic", "longrope") for scheme in schemes)
+
+
+def fix_rotary_positions(model: torch.nn.Module) -> bool:
+    """Some schemes change every angle once a batch is longer than `positions_of`. Up to there, they change nothing.
+
+    Returns whether the model has one. It is then right only up to that length.
+    """
+    modules: list[Any] = list(filter(_stretches, model.modules()))
+    for module in modules:
+        kinds = module.rope_type
+        module.rope_type = dict.fromkeys(kinds, "default") if isinstance(kinds, dict) else "default"
+    return bool(modules)
 
 
 def tokenizer_files(loaded_tokenizer: Any) -> dict[str, str]:

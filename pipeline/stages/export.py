@@ -19,7 +19,8 @@ from pipeline.artifact.signature import Signature
 from pipeline.artifact.source import MODEL_NAME
 from pipeline.console import printable, say
 from pipeline.importers import checkpoints, huggingface
-from pipeline.importers.loaded import Loaded, Traceable
+from pipeline.importers.loaded import Loaded, Traceable, fix_rotary_positions
+from pipeline.passes.fusion import POSITIONS
 from pipeline.passes.io.reading import read_model
 from pipeline.passes.ir.model import Model
 from pipeline.passes.quantised import trained
@@ -104,8 +105,11 @@ def _write(name: str, output: Path, settings: Settings) -> None:
         ranges = checkpoints.convert(checkpoint, Path(folder) / "converted", settings) if checkpoint else {}
         loaded = huggingface.load(f"{folder}/converted" if checkpoint else name, settings.task)
         say(f"Exporting {name} for {loaded.task}{'' if loaded.tokenizer else ' (with no tokenizer)'}...")
+        if stretches := fix_rotary_positions(loaded.module):
+            say(f"It will take {loaded.positions} tokens: past that, the model stretches its rotary positions.")
         model = _trace(loaded.module, Path(folder))
         model.metadata = loaded.tokenizer | ({record.KEY: record.as_json(loaded.record)} if loaded.record else {})
+        model.metadata |= {POSITIONS: str(loaded.positions)} if stretches else {}
         _check(model, loaded, output)
         trained.store(model, ranges)
         model.metadata[MODEL_NAME] = printable(Path(name).resolve().name if Path(name).exists() else name)
