@@ -53,6 +53,7 @@ class Stepwise:
         """What the node stored, in padded places: by whether it is in FP8."""
         tensor, layout = node.outputs[0], results[self._pack.outputs[0].name]
         stored = results[tensor.name]
+        layout = layout[: len(stored)]
         parts = parts_of(tensor, Buffer(Place.OUTPUT, 0, dtype_of(tensor), (*stored.shape[:-1], tensor.shape[-1])))
         decoded = {}
         for part in filter(None, (parts.values, parts.copy)):

@@ -6,7 +6,7 @@ import pytest
 from pipeline.passes.lowering.reference import as_reference
 from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.kernels.configs import Tile
-from pipeline.plugins.launches import attention, gemm, tiles
+from pipeline.plugins.launches import attention, gemm, sm90_attention, tiles
 from pipeline.plugins.launches.attention import PortableTile
 from pipeline.plugins.launches.tiles import TileShape
 from pipeline.plugins.plan import Expr
@@ -65,19 +65,6 @@ def test_parts_match_the_body_under_any_padding(name, length, packed, monkeypatc
     assert_close(found["pooled"], wanted["pooled"])
     for ids, mask, context in zip(*feeds.values(), wanted["context"], strict=True):
         assert_close(some_answers(model, ids, mask, np.arange(length)), context, tolerance=2e-5)
-
-
-@_INTERPRETER
-@pytest.mark.parametrize("name", ["causal", "window"])
-def test_descriptors_clip_the_keys_to_a_blocks_reach(name, monkeypatch):
-    """As sm_90 loads wide heads. The rows past the last sequence hold NaN."""
-    monkeypatch.setattr(attention, "_suits_tma", lambda call: True)
-    monkeypatch.setattr(attention, "_WIDEST_SM90_HEAD", 0)
-    monkeypatch.setattr(attention, "_MOST_PREPARED_IN_ATTENTION", 32)
-    model, feeds = attention_model(SMALL[name], 100), feeds_for(paddings(100)[[0, 3]])
-    found, wanted = interpreted(model, feeds), reference(model, feeds)
-    assert_close(found["context"], wanted["context"], feeds["attention_mask"])
-    assert_close(found["pooled"], wanted["pooled"])
 
 
 @_INTERPRETER
@@ -150,7 +137,8 @@ def library(tmp_path_factory):
 )
 def test_real_attention_on_a_gpu(name, precision, features, longest, library, monkeypatch):
     monkeypatch.setattr(gemm, "BOUNDS", ())
-    monkeypatch.setattr(attention, "PROCESSORS", Expr.of(40))  # few sequences then reach the variants for a full GPU
+    for module in (attention, sm90_attention):  # few sequences then reach the variants for a full GPU
+        monkeypatch.setattr(module, "PROCESSORS", Expr.of(40))
     model = attention_model(REAL[name], longest)
     executor = on_gpu(model, library, 5, longest, precision, features)
     masks = [paddings(1)[:1], paddings(128)[3:4], paddings(300)[2:3], paddings(33), paddings(127)]

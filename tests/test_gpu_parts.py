@@ -3,10 +3,11 @@
 import pytest
 
 from pipeline.plugins import ops
-from pipeline.plugins.launches import attention, gemm
+from pipeline.plugins.launches import attention, gemm, sm90_attention
 from pipeline.plugins.plan import Expr
-from tests.attending import paddings
+from tests.attending import Parts, attention_model, paddings
 from tests.graphs import assert_close, family, feeds_for, on_gpu, open_library, pre_norm, reference
+from tests.test_attention_parts import sampled_errors
 
 pytestmark = pytest.mark.gpu
 TOLERANCES = {"fp16": 8e-3, "bf16": 6e-2, "fp8": 0.3, "int8": 0.16}
@@ -22,7 +23,8 @@ def library(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def few_kernels(monkeypatch):
     monkeypatch.setattr(gemm, "BOUNDS", (128,))  # only where the slots of statistics change
-    monkeypatch.setattr(attention, "PROCESSORS", Expr.of(8))  # small shapes then reach the variants for a full GPU
+    for module in (attention, sm90_attention):  # small shapes then reach the variants for a full GPU
+        monkeypatch.setattr(module, "PROCESSORS", Expr.of(8))
 
 
 def assert_right(model, library, precision, features=None):
@@ -47,6 +49,31 @@ def assert_right(model, library, precision, features=None):
 )
 def test_family(name, head_size, precision, features, library):
     assert_right(family(name, 128, head_size=head_size, reach=40), library, precision, features)
+
+
+@pytest.mark.parametrize(
+    ("parts", "shape"),
+    [
+        (parts, shape)
+        for parts in (
+            Parts(2, 64),
+            Parts(3, 64, kv_heads=1, ahead=0),
+            Parts(1, 64, back=150, ahead=100),
+            Parts(1, 128, ahead=0),
+            Parts(2, 128, kv_heads=1, back=70),
+            Parts(3, 256, kv_heads=1, back=100, ahead=100),
+        )
+        for shape in sm90_attention.SHAPES[parts.head_size].values()
+    ],
+)
+def test_bands_that_share_keys(parts, shape, library, monkeypatch):
+    """The ring turns over, some bands pass chunks by, and some have no queries."""
+    monkeypatch.setattr(sm90_attention, "SHAPES", {parts.head_size: {0: shape}})
+    monkeypatch.setattr(sm90_attention, "PROCESSORS", Expr.of(1))
+    model = attention_model(parts, 900)
+    executor = on_gpu(model, library, 5, 900)
+    for feeds in map(feeds_for, (paddings(1), paddings(130), paddings(900)[[0, 2, 3]])):
+        assert sampled_errors(model, feeds, executor.run_arrays(feeds)).max() <= 4e-3
 
 
 def test_heads_neighbours_and_capped_scores(library):

@@ -8,7 +8,7 @@ import pytest
 
 from pipeline.backends import direct
 from pipeline.plugins.architecture import Architecture
-from pipeline.plugins.launches import attention, gemm, portable_tiles, sm90_gemm, tiles
+from pipeline.plugins.launches import attention, gemm, portable_tiles, sm90_attention, sm90_gemm, tiles
 from pipeline.plugins.launches.attaching import attach_kernels
 from pipeline.plugins.launches.problem import slots_for
 from pipeline.plugins.launches.tiles import TileShape
@@ -34,6 +34,7 @@ def library(tmp_path_factory):
 def small_gpu(monkeypatch):
     """Small shapes then give each block many tiles, and reach the variants for a full GPU."""
     monkeypatch.setattr(sm90_gemm, "PROCESSORS", Expr.of(4))
+    monkeypatch.setattr(sm90_attention, "PROCESSORS", Expr.of(8))
     monkeypatch.setattr(attention, "PROCESSORS", Expr.of(8))
     monkeypatch.setattr(attention, "_FEWEST_MERGED_TILES", 0)
 

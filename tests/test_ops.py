@@ -76,7 +76,7 @@ def test_new_token_wise_op_is_packed_narrowed_and_planned(monkeypatch):
     shapes = [
         tuple(Expr.of(size).evaluate([(3, 5, 96)]) for size in buffer.shape) for buffer in (*plan.inputs, plan.output)
     ]
-    assert shapes == [(3, 5, 96), (3, 5, 96), (96,), (3, 2 * 5 + LAYOUT_HEADER), (3, 5, 96)]
+    assert shapes == [(3, 5, 96), (3, 5, 96), (96,), (3 + 2, 2 * 5 + LAYOUT_HEADER), (3, 5, 96)]
     assert [(launch.kernel, launch.grid.evaluate(shapes)) for launch in plan.launches] == [("blend.blend", 15)]
 
 

@@ -78,10 +78,11 @@ def _pack(mask: gs.Tensor, nodes: list[gs.Node]) -> gs.Node:
     pools = [ops.arguments(node) for node in nodes if ops.picks_token(node)]
     choices = {(each["mode"], each["padding_id"], id(each.get("input_ids"))) for each in pools}
     require(len(choices) <= 1, "its outputs pick different tokens that may be padding")
+    lists = int(any("rotary" in ops.operands(node) for node in nodes))
     if not pools or pools[0]["mode"] == "first":
-        return ops.Pack(mask=mask, keep_first=len(choices))
+        return ops.Pack(mask=mask, keep_first=len(choices), lists_positions=lists)
     mode, ids, padding_id = (pools[0].get(name) for name in ("mode", "input_ids", "padding_id"))
-    return ops.Pack(mask=mask, input_ids=ids, keep_chosen=mode, padding_id=padding_id)
+    return ops.Pack(mask=mask, input_ids=ids, keep_chosen=mode, padding_id=padding_id, lists_positions=lists)
 
 
 def _attention_masks(graph: gs.Graph) -> list[gs.Tensor]:

@@ -30,6 +30,7 @@ def _unpacked(tokens: np.ndarray, layout: np.ndarray) -> np.ndarray:
     sequence = tokens.shape[1]
     if layout.shape[1] == sequence:
         return tokens
+    layout = layout[: len(tokens)]
     slots = layout[:, LAYOUT_HEADER : LAYOUT_HEADER + sequence]
     rows = tokens.reshape(-1, tokens.shape[-1])[layout[:, :1] + np.maximum(slots, 0)]
     return np.where(slots[..., None] < 0, np.zeros_like(rows), rows)

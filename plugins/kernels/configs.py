@@ -14,12 +14,23 @@ from pipeline.plugins.plan import PtxName, ceil_div, next_power_of_two
 
 
 @dataclass(frozen=True)
+class Heads:
+    """The columns of a QKV projection, and what is done to those of Q and K. ops/attention.py defines both."""
+
+    size: int
+    group: int  # query heads that share a key head
+    positions: int  # in the rotary table, if there is one
+    epsilon: float  # of the heads' norm, if there is one
+
+
+@dataclass(frozen=True)
 class Epilogue:
     """What a GEMM does with its products. The steps, in order, and the kernels' operands for each:
 
     rescale     times `kernel_scale`, where x and the weights have 8 bits
     normalise   times each row's gain from `statistics`, where x is the sum before a deferred norm
     bias        plus `bias`
+    heads       Only on sm_90: each head of Q and K is normalised, and turned by its row's entry in `positions`.
     activation  If it is `gated`, on half of the columns, which the other half multiply: y is half as wide.
     scale       times `sum_scale`
     residual    plus `skip`, times `skip_scale`. A sum may first be normalised by `statistics` and `skip_gamma`.
@@ -30,6 +41,7 @@ class Epilogue:
     y_type: np.dtype
     copy_type: np.dtype | None = None  # 8 bits, for the GEMMs that read a result which is also a residual
     rescales: bool = False
+    heads: Heads | None = None
     activation: str = "none"
     gated: bool = False
     adds_skip: bool = False
@@ -69,6 +81,7 @@ class Epilogue:
             "bias": True,
             "kernel_scale": self.rescales,
             "skip_gamma": self.normalizes == "skip",
+            "head_gamma": self.heads is not None and self.heads.epsilon > 0,
             "y_scale": self.narrowest_type == np.int8,
             "y_zero_point": self.narrowest_type == np.int8,
         }
@@ -220,9 +233,9 @@ class Sm90Attention:
     head_size: int
     scale: float
     clip_rows: int  # the most that its descriptors can clip a block to: no sequence is longer
-    queries: int  # of a block
+    bands: int  # of a block
     keys: int  # in a chunk
-    slots: int  # in the ring, each for a chunk's K or V
+    stages: int  # chunks whose K and V are in shared memory at once
     follows_own_kernel: bool  # whether an earlier kernel of the plugin has waited for all its inputs
     parts: AttentionParts
 
@@ -235,8 +248,16 @@ class Sm90Attention:
         return PtxName("keys_and_values")
 
     @property
+    def slots(self) -> int:
+        return self.bands + 2 * self.stages
+
+    @property
     def slot_bytes(self) -> int:
         return self.keys * self.head_size * 2
+
+    @property
+    def slab_width(self) -> int:
+        return min(self.head_size, ROW_BYTES // 2)
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ def _shapes(node: gs.Node, max_sequence: int) -> tuple[list[tuple[Size, ...]], t
     op, y = ops.of(node), node.outputs[0]
     has_width = op.operands[0].holds is Holds.DATA
     leading = tuple(_dimension(0, axis) for axis in range(len(node.inputs[0].shape) - has_width))
-    layout = (*leading[:1], leading[1] * 2 + LAYOUT_HEADER) if len(leading) == 2 else ()
+    layout = (leading[0] + leading[0].ceil_div(2), leading[1] * 2 + LAYOUT_HEADER) if len(leading) == 2 else ()
     holds = {operand.role: operand.holds for operand in op.operands}
 
     def demanded(index: int, role: str, tensor: gs.Tensor) -> tuple[Size, ...]:

@@ -3,21 +3,19 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.constants import GROUP_TOKENS, ROW_BYTES
 from pipeline.plugins.dtypes import FLOAT16
-from pipeline.plugins.kernels.configs import AttentionParts, Sm90Attention, Tile, TileAttention
-from pipeline.plugins.launches import gemm, sm90_gemm
+from pipeline.plugins.kernels.configs import AttentionParts, Heads, Tile, TileAttention
+from pipeline.plugins.launches import gemm, sm90_attention, sm90_gemm
 from pipeline.plugins.launches.call import Call, only
 from pipeline.plugins.launches.epilogue import epilogue_of, linear_operands
 from pipeline.plugins.launches.problem import SLOTS
-from pipeline.plugins.launches.tokens import FEWEST_GROUPED_ROWS, may_group
+from pipeline.plugins.launches.tokens import FEWEST_GROUPED_ROWS, may_group, positions_in
 from pipeline.plugins.ops import MAX_SEQUENCE
-from pipeline.plugins.plan import PROCESSORS, Buffer, Expr, Launch, Tiles, next_power_of_two, scratch
+from pipeline.plugins.plan import PROCESSORS, Buffer, Expr, Launch, next_power_of_two, scratch
 
-_QUERIES = 64
 _MERGED_COLUMNS, _FEWEST_MERGED_TILES = 192, 90
-_WIDEST_SM90_HEAD = 64
+_PROJECTED_HEADS = (32, 64, 128, 256)  # the sizes that a GEMM's epilogue can prepare
 _LEAST_EPSILON = 1e-30  # the zeros that fill a chunk of keys must not become NaN
 _ENDLESS = 2**30  # a reach that still adds to a position in 32 bits
 _PREPARED_ELEMENTS = 4096  # by a block of the kernel that prepares the keys
@@ -30,46 +28,6 @@ class PortableTile(NamedTuple):
     keys: int
     warps: int = 4
     stages: int = 2
-
-
-def _clipping(buffer: Buffer, *block: int) -> Tiles:
-    """The descriptor that kernels/sm90/attention.py describes."""
-    before = replace(buffer, offset=Expr.of(buffer.offset) - MAX_SEQUENCE * buffer.width * buffer.dtype.itemsize)
-    return Tiles(before, (buffer.rows + 1, MAX_SEQUENCE, buffer.width), (buffer.width, buffer.width, 1), (1, *block))
-
-
-def _sm90(call: Call, parts: AttentionParts, follows_own_kernel: bool, keys: int, slots: int) -> Launch:
-    qkv, heads, size = call.inputs["qkv"], call.attention.heads, call.attention.head_size
-    config = Sm90Attention(
-        heads=heads,
-        head_size=size,
-        scale=call.attributes["scale"],
-        clip_rows=MAX_SEQUENCE,
-        queries=_QUERIES,
-        keys=keys,
-        slots=slots,
-        follows_own_kernel=follows_own_kernel,
-        parts=parts,
-    )
-    arguments = {
-        **call.buffers("query_gamma", "key_gamma", "rotary", "layout"),
-        "queries": _clipping(qkv, _QUERIES, size),
-        "keys_and_values": _clipping(qkv, keys, size),
-        "y": _clipping(call.y, _QUERIES, size),
-        "y_scale": call.scale_for(call.y),
-        "sequence": Expr.of(qkv.shape[1]),
-        "ATTENTION": config,
-    }
-    room = (slots + 1) * config.slot_bytes
-    return Launch("sm90.attention.attend", _blocks(call, _QUERIES), arguments, head=room, tail=8 * (slots + 1))
-
-
-def _evenly(launch: Launch, sharing: int, target: Architecture) -> Launch:
-    """Takes so much shared memory that no more blocks than this fit on a multiprocessor.
-
-    Otherwise the first multiprocessors that the kernel before leaves would get all the blocks.
-    """
-    return replace(launch, tail=max(launch.tail, target.shared_bytes // (sharing + 1) - (launch.head or 0)))
 
 
 def _portable_operands(call: Call, parts: AttentionParts) -> dict[str, object]:
@@ -111,15 +69,11 @@ def _portable_tiles(call: Call, parts: AttentionParts) -> tuple[PortableTile, Po
 def _portable(call: Call, parts: AttentionParts, follows_own_kernel: bool, tile: PortableTile) -> Launch:
     # BERT's attention keeps the plain loop, with which its speed was measured.
     is_bert = parts == AttentionParts() and _block(call) <= 64
-    only_edges = _has_plain_scores(call) and not is_bert
-    by_tma = only_edges and _suits_tma(call) and not parts.prepares_keys
     arguments = {
         **_portable_operands(call, parts),
-        "keys_and_values": _clipping(call.inputs["qkv"], tile.keys, _block(call)) if by_tma else None,
         "FOLLOWS_OWN_KERNEL": follows_own_kernel and not is_bert,
-        "ONLY_EDGES": only_edges,
+        "ONLY_EDGES": _has_plain_scores(call) and not is_bert,
         "SCORE_CAP": call.attention.score_cap,
-        "CLIP_ROWS": MAX_SEQUENCE,
         "QUERIES": tile.queries,
         "KEYS": tile.keys,
     }
@@ -166,12 +120,9 @@ def _has_plain_scores(call: Call) -> bool:
     return not is_changed and not described.score_cap and described.scale > 0
 
 
-def _suits_tma(call: Call) -> bool:
-    return call.target.is_hopper and call.y.dtype.itemsize <= 2 and call.attention.head_size == _block(call)
-
-
 def _suits_sm90(call: Call) -> bool:
-    return _suits_tma(call) and _has_plain_scores(call) and call.attention.head_size <= _WIDEST_SM90_HEAD
+    suits_tma = call.target.is_hopper and call.y.dtype.itemsize <= 2 and call.attention.head_size == _block(call)
+    return suits_tma and _has_plain_scores(call)
 
 
 def _parts_of(call: Call) -> AttentionParts:
@@ -192,19 +143,11 @@ def _parts_of(call: Call) -> AttentionParts:
 def _attending(call: Call, parts: AttentionParts, follows_own_kernel: bool) -> list[Launch]:
     if call.attention.has_position_terms:
         return [_disentangled(call, parts)]
-    if not _suits_sm90(call):
+    if not _suits_sm90(call) or parts.prepares_queries:
         small, large = (_portable(call, parts, follows_own_kernel, tile) for tile in _portable_tiles(call, parts))
         is_large = (large.grid > PROCESSORS) & (Expr.of(call.y.shape[1]) > _MOST_IN_SMALL_TILES)
         return [small] if small == large else [replace(small, when=~is_large), replace(large, when=is_large)]
-    # While blocks are few, each takes more keys at a time. When they are many, more should share a processor.
-    wide, narrow = _sm90(call, parts, follows_own_kernel, 128, 6), _sm90(call, parts, follows_own_kernel, 64, 4)
-    sharing = narrow.grid.ceil_div(PROCESSORS)
-    is_wide = (sharing <= 2) & (Expr.of(call.y.shape[1]) > _QUERIES)
-    return [
-        *only(is_wide, (replace(_evenly(wide, n, call.target), when=sharing.equals(n)) for n in (1, 2))),
-        *only(~is_wide, (replace(_evenly(narrow, n, call.target), when=sharing.equals(n)) for n in (1, 2, 3, 4))),
-        replace(narrow, when=sharing > 4),
-    ]
+    return sm90_attention.launches(call, parts, follows_own_kernel)
 
 
 def attention(call: Call) -> list[Launch]:
@@ -225,6 +168,23 @@ def _after_projection(call: Call) -> list[Launch]:
     return [*only(~is_long, together), *only(is_long, apart)]
 
 
+def _projection_prepares(call: Call, projecting: Call) -> bool:
+    """Whether its epilogue can normalise and turn the heads."""
+    described, problem = call.attention, gemm.problem_of(projecting)
+    can = problem.suits_sm90 and described.head_size in _PROJECTED_HEADS and "layout" in call.inputs
+    return can and (described.has_rotary or described.has_head_norm)
+
+
+def _prepared_by_projection(call: Call, qkv: Buffer) -> list[Launch]:
+    parts = _parts_of(call)
+    heads = Heads(call.attention.head_size, parts.group, parts.positions, parts.epsilon)
+    positions = {"positions": positions_in(call.inputs["layout"], *qkv.shape[:2])} if heads.positions else {}
+    projecting = replace(call.changed(y=qkv, **positions), heads=heads)
+    left = {role: buffer for role, buffer in call.inputs.items() if role not in ("query_gamma", "key_gamma", "rotary")}
+    attending = replace(call, inputs={**left, "qkv": qkv})
+    return [*gemm.fc(projecting), *_attending(attending, _parts_of(attending), follows_own_kernel=True)]
+
+
 def _in_one_kernel(call: Call, qkv: Buffer, slots: int) -> Launch:
     """The projection's result has the type of qkv, but is never stored there."""
     x, size = call.inputs["x"], call.attention.head_size
@@ -236,7 +196,7 @@ def _in_one_kernel(call: Call, qkv: Buffer, slots: int) -> Launch:
     batch, sequence = map(Expr.of, x.shape[:2])
     arguments = {
         **linear_operands(call, epilogue, call.y),
-        "y": _clipping(call.y, GROUP_TOKENS, size),
+        "y": sm90_attention.clipping(call.y, GROUP_TOKENS, size),
         "batch": batch,
         "sequence": sequence,
         "ATTENTION": TileAttention(heads=tile.n // (3 * size), scale=call.attributes["scale"], clip_rows=MAX_SEQUENCE),
@@ -250,10 +210,12 @@ def fc_attention(call: Call) -> list[Launch]:
     x, width = call.inputs["x"], call.attention.projected_heads * call.attention.head_size
     qkv = scratch(FLOAT16 if x.dtype.itemsize == 1 else x.dtype, *x.shape[:2], width)
     projecting = call.changed(y=qkv)
+    if _projection_prepares(call, projecting):
+        return _prepared_by_projection(call, qkv)
     apart = [*gemm.fc(projecting), *_after_projection(call.changed(qkv=qkv))]
     across, rest = divmod(qkv.width, _MERGED_COLUMNS)
     suits = _suits_sm90(call) and _parts_of(call) == AttentionParts() and gemm.problem_of(projecting).suits_sm90
-    if rest or not suits or "layout" not in call.inputs:
+    if rest or _MERGED_COLUMNS % (3 * call.attention.head_size) or not suits or "layout" not in call.inputs:
         return apart
     least = max(_FEWEST_MERGED_TILES * GROUP_TOKENS // across, FEWEST_GROUPED_ROWS)
     merged = may_group(*map(Expr.of, x.shape[:2])) & (x.rows > least)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pipeline.plugins.architecture import Architecture
+from pipeline.plugins.kernels.configs import Heads
 from pipeline.plugins.launches.tiles import Choose
 from pipeline.plugins.ops.attention import Attention
 from pipeline.plugins.ops.norms import KINDS
@@ -23,6 +24,7 @@ class Call:
     statistics: Mapping[str, Buffer]  # of the operands, or of `y`, that are a deferred norm's sum
     choose: Choose
     early: bool  # whether an earlier plugin has waited for the weights and the layout
+    heads: Heads | None = None  # of a QKV projection whose epilogue is to prepare them
 
     @property
     def attention(self) -> Attention:

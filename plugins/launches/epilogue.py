@@ -14,6 +14,7 @@ def epilogue_of(call: Call, slots: int, y: Buffer) -> Epilogue:
         y_type=y.dtype,
         copy_type=call.copy.dtype if call.copy and adds_skip else None,
         rescales="kernel_scale" in call.inputs,
+        heads=call.heads,
         activation=call.attributes.get("activation", "none"),
         gated=bool(call.attributes.get("gated")),
         adds_skip=adds_skip,
@@ -36,6 +37,12 @@ def linear_operands(call: Call, epilogue: Epilogue, y: Buffer) -> dict[str, Buff
         "statistics": call.statistics[epilogue.normalizes] if epilogue.normalizes else None,
         "y_scale": call.scale_for(call.copy if epilogue.copies else y),
     }
+
+
+def head_operands(call: Call) -> dict[str, Buffer | None]:
+    """Those of a kernel that can prepare the heads of Q and K."""
+    operands = call.buffers("query_gamma", "key_gamma", "rotary", "positions")
+    return operands if call.heads else dict.fromkeys(operands)
 
 
 def residual_operands(call: Call, epilogue: Epilogue) -> dict[str, Buffer | None]:

@@ -48,16 +48,19 @@ class Problem:
     def blocks(self, tile: Tile, rows: int) -> int:
         return ceil_div(rows, tile.m * tile.cluster_m) * ceil_div(self.n, tile.n) * tile.cluster_size
 
+    def chunk(self, tile: Tile) -> int:
+        return min(tile.widest_chunk, self.epilogue.heads.size if self.epilogue.heads else tile.n)
+
     def staged_chunks(self, tile: Tile) -> int:
         """Those of a tile's result that can wait in shared memory at once. The skip arrives there too, whole."""
         if not self.suits_tma_store:
             return 0
         most = tile.n if self.epilogue.adds_skip else 128 * self.epilogue.products_per_result
-        return min(tile.n, most) // tile.widest_chunk
+        return min(tile.n, most) // self.chunk(tile)
 
     def epilogue_bytes(self, tile: Tile) -> int:
         """The shared memory that each consumer of the sm_90 kernel takes."""
-        columns = self.staged_chunks(tile) * tile.widest_chunk // self.epilogue.products_per_result
+        columns = self.staged_chunks(tile) * self.chunk(tile) // self.epilogue.products_per_result
         staging = columns * tile.own_rows * self.epilogue.stored_bytes
         skip_barrier = 8 * self.epilogue.adds_skip
         return staging + len(self.epilogue.vectors) * tile.padded_n * FLOAT32.itemsize + skip_barrier

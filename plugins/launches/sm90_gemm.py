@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from pipeline.plugins.constants import RING_BARRIER_BYTES, ROW_BYTES, WGMMA_ROWS
 from pipeline.plugins.kernels.configs import Epilogue, Sm90Gemm, Tile
 from pipeline.plugins.launches.call import Call
-from pipeline.plugins.launches.epilogue import linear_operands, residual_operands
+from pipeline.plugins.launches.epilogue import head_operands, linear_operands, residual_operands
 from pipeline.plugins.launches.problem import Problem
 from pipeline.plugins.plan import PROCESSORS, Buffer, Expr, Launch, Tiles
 
@@ -89,12 +89,18 @@ def _overlap(problem: Problem, tile: Tile, adds_skip: bool) -> int:
 def launch(call: Call, problem: Problem, tile: Tile, epilogue: Epilogue, y: Buffer) -> Launch:
     gemm = replace(
         gemm_of(call, tile, epilogue),
+        chunk=problem.chunk(tile),
         staged_chunks=problem.staged_chunks(tile),
         overlap=_overlap(problem, tile, epilogue.adds_skip),
         # Each kernel of a layer starts on the rows that the one before it wrote last, which are still in L2.
         backwards=epilogue.activation != "none",
     )
-    operands = {**linear_operands(call, epilogue, y), **residual_operands(call, epilogue), "y": y}
+    operands = {
+        **linear_operands(call, epilogue, y),
+        **residual_operands(call, epilogue),
+        **head_operands(call),
+        "y": y,
+    }
     by_tma = {
         name: Tiles.of_rows(buffer, tile.own_rows, gemm.y_chunk)
         for name in ("skip", "copy", "y")

@@ -62,7 +62,7 @@ class TileModel:
     def _epilogue_us(self, problem: Problem, tile: Tile, in_one_kernel: bool) -> float:
         if problem.epilogue.adds_skip and in_one_kernel:
             element_ps = self.skip_epilogue_ps_per_element
-        elif problem.epilogue.activation == "none":
+        elif problem.epilogue.activation == "none" and not problem.epilogue.heads:
             element_ps = self.plain_epilogue_ps_per_element
         else:
             element_ps = self.activation_epilogue_ps_per_element

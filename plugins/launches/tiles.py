@@ -67,7 +67,15 @@ def sm90_tile(problem: Problem, shape: TileShape) -> Tile:
     return replace(tile, stages=min(room // ((m + n) * k * 2), 8))
 
 
+def _holds_heads(tile: Tile, size: int) -> bool:
+    """Whole ones, with registers left for their rotary positions beside the accumulator."""
+    registers = tile.own_rows * (tile.n + size // 2) // 128
+    return tile.n % size == 0 and registers <= (112 if tile.consumers == 3 else 192)
+
+
 def _is_sensible(problem: Problem, tile: Tile, rows: int) -> bool:
+    if problem.epilogue.heads and not _holds_heads(tile, problem.epilogue.heads.size):
+        return False
     adds_skip, tiles_m = problem.epilogue.adds_skip, ceil_div(rows, tile.m)
     if tile.split_k > 1:
         one_wave = H100_PROCESSORS if tile.split_k == 2 else _BLOCKS_IN_CLUSTERS_OF_4

@@ -6,12 +6,13 @@ from pipeline.plugins.constants import GROUP_TOKENS
 from pipeline.plugins.launches.call import Call, only
 from pipeline.plugins.launches.problem import SLOTS
 from pipeline.plugins.ops.bodies import CHOICES
-from pipeline.plugins.plan import Buffer, Expr, Launch, next_power_of_two
+from pipeline.plugins.plan import PROCESSORS, Buffer, Expr, Launch, Size, next_power_of_two
 
 # Up to this many rows, a kernel's time is its latency, which more warps to a row shorten.
 _FEW_ROWS = 1024
 _MOST_MEASURED = 4096  # positions that one block measures. A batch within that needs no second kernel.
 FEWEST_GROUPED_ROWS, _LEAST_GROUP_TOKENS = 704, 104
+_NORM_WARPS = 16
 _SHORT_BLOCK = 512  # tokens
 
 
@@ -29,6 +30,11 @@ def may_group(batch: Expr, sequence: Expr) -> Expr:
     return (filled > _LEAST_GROUP_TOKENS - 1) & (batch * sequence > FEWEST_GROUPED_ROWS)
 
 
+def positions_in(layout: Buffer, batch: Size, sequence: Size) -> Buffer:
+    """The part that lists each packed row's position."""
+    return replace(layout, shape=(batch, sequence), offset=replace(layout, shape=(batch, layout.shape[1])).end)
+
+
 def pack(call: Call) -> list[Launch]:
     """A short request does not pay for a block as long as the engine's longest."""
     sequence, block = Expr.of(call.inputs["mask"].shape[1]), next_power_of_two(max(call.max_sequence, 32))
@@ -43,17 +49,22 @@ def _pack_within(call: Call, block: int) -> list[Launch]:
     common = {"layout": call.y, "batch": batch, "sequence": sequence}
     grouped, most = may_group(batch, sequence), max(_MOST_MEASURED // block, 1)
     at_once = (batch <= most) & ~grouped
+    positions = positions_in(call.y, batch, sequence) if call.attributes["lists_positions"] else None
 
     def measure(count: int, when: Expr) -> Launch:
         keep = "first" if call.attributes["keep_first"] else call.attributes["keep_chosen"]
         sizes = {"KEEP": keep, "PADDING_ID": call.attributes["padding_id"], "SEQUENCES": count, "BLOCK": block}
-        arguments, warps = {**common, **call.buffers("mask", "input_ids"), **sizes}, _warps_for(count * block, 8)
+        arguments = {**common, **call.buffers("mask", "input_ids"), "positions": positions, **sizes}
+        warps = _warps_for(count * block, 8)
         return Launch("common.packing.measure", batch.ceil_div(count), arguments, warps, when=when)
 
     stacks = [
         Launch("common.packing.stack", Expr.of(1), {**common, "RUNS": 4, "GROUPED": wanted}, when=when)
         for wanted, when in ((True, grouped), (False, ~grouped))
     ]
+    if positions:
+        listing = {"layout": call.y, "positions": positions, "sequence": sequence, "TOKENS": _SHORT_BLOCK}
+        stacks.append(Launch("common.packing.list_positions", batch * sequence.ceil_div(_SHORT_BLOCK), listing))
     together = at_once & (batch > 1)
     return [measure(1, ~together), measure(most, together), *only(~at_once, stacks)]
 
@@ -134,10 +145,13 @@ def _by_rows(call: Call, kernel: str, arguments: dict[str, object]) -> list[Laun
 
 def norm(call: Call) -> list[Launch]:
     """Of x, or of its sum with a skip."""
-    operands = call.buffers("x", "skip", "gamma", "beta")
-    return _by_rows(
-        call, "common.norm.skip_layer_norm", {**operands, **_norm_of(call), "y_scale": call.scale_for(call.y)}
-    )
+    arguments = {**call.buffers("x", "skip", "gamma", "beta"), **_norm_of(call), "y_scale": call.scale_for(call.y)}
+    few, *many = _by_rows(call, "common.norm.skip_layer_norm", arguments)
+    # A warp to a row needs no barriers. So many warps fill a multiprocessor, and each takes row after row.
+    block = next_power_of_two(call.y.width)
+    rows, warps = max(1024 // block, 1), _warps_for(block, 32)
+    grid = call.y.rows.ceil_div(rows).min(PROCESSORS * (_NORM_WARPS // warps))
+    return [few, *(replace(each, grid=grid, warps=warps, arguments={**each.arguments, "ROWS": rows}) for each in many)]
 
 
 def residual(call: Call) -> list[Launch]:
@@ -173,7 +187,6 @@ def pool(call: Call) -> list[Launch]:
     batch, sequence = map(Expr.of, call.inputs["x"].shape[:2])
     mode = call.attributes["mode"]
     one_token = mode in ("first", "first_real", "last_real", *CHOICES)
-    block = 1024 if one_token else 128
     sizes = {
         "WIDTH": call.y.width,
         "MODE": mode,
@@ -182,11 +195,19 @@ def pool(call: Call) -> list[Launch]:
         "REACH_BACK": call.attributes.get("reach_back"),
         "REACH_AHEAD": call.attributes.get("reach_ahead"),
         "SPREADS_NAN": bool(call.attributes.get("spreads_nan")),
-        "TOKENS": 32,
-        "BLOCK": block,
     }
     arguments = {**call.buffers("x", "mask", "input_ids", "layout"), "y": call.y, "sequence": sequence, **sizes}
-    return [Launch("common.pooling.pool", batch * Expr.of(call.y.width).ceil_div(block), arguments)]
+
+    def launch(tokens: int, columns: int) -> Launch:
+        grid = batch * Expr.of(call.y.width).ceil_div(columns)
+        return Launch("common.pooling.pool", grid, {**arguments, "TOKENS": tokens, "BLOCK": columns})
+
+    if one_token:
+        return [launch(32, 1024)]
+    # Few sequences take more blocks, each with fewer steps.
+    wide, tall = launch(32, 128), launch(256, 16)
+    is_tall = (wide.grid <= PROCESSORS) & (sequence > 32)
+    return [replace(wide, when=~is_tall), replace(tall, when=is_tall)]
 
 
 def neighbours(call: Call) -> list[Launch]:

@@ -179,6 +179,7 @@ Pack = Op(
         # Or else it keeps the token that a Pool of this mode picks.
         "keep_chosen": Attribute("none", ("none", *bodies.CHOICES), added_later=True),
         "padding_id": Attribute(0, added_later=True),
+        "lists_positions": Attribute(0, added_later=True),  # of the packed rows, for rotary positions
     },
     body=bodies.pack,
     launch="tokens.pack",

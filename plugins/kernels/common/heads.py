@@ -1,6 +1,7 @@
 """What attention does to the heads of Q and K before their product: an RMSNorm, then rotary positions.
 
-A query is prepared by the block that attends with it. Many blocks read a key, so at length `prepare_keys` goes first.
+On sm_90 the projection does it instead, where it can: see sm90/heads.py. Otherwise a query is prepared by the block
+that attends with it. Many blocks read a key, so at length `prepare_keys` goes first.
 PARTS is a configs.AttentionParts, and ops/attention.py defines the operands.
 """
 

@@ -10,17 +10,28 @@ from pipeline.plugins.kernels.common.statistics import store_row_statistics
 
 
 @triton.jit
-def _layer_norm(
-    x: tl.tensor, gamma: tl.tensor, beta: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr, EPSILON: tl.constexpr
+def norm_weights(gamma: tl.tensor, beta: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    """Loaded in the shape of the values, they get their layout too."""
+    return tl.load(gamma + column, column < WIDTH, 0), tl.load(beta + column, column < WIDTH, 0)
+
+
+@triton.jit
+def normalised_by(
+    x: tl.tensor, weights: tl.tuple, column: tl.tensor, WIDTH: tl.constexpr, EPSILON: tl.constexpr, NORM: tl.constexpr
 ) -> tl.tensor:
-    column = tl.broadcast_to(column, x.shape)  # loaded in x's shape, the weights get x's layout too
-    inside = column < WIDTH
-    scale, shift = tl.load(gamma + column, inside, 0), tl.load(beta + column, inside, 0)
-    centred = tl.where(inside, x - tl.sum(x, 1, keep_dims=True) / WIDTH, 0)
-    # The mean's own rounding error: left in, it would pass for the spread of a constant row.
-    drift = tl.sum(centred, 1, keep_dims=True) / WIDTH
-    variance = tl.sum(centred * centred, 1, keep_dims=True) / WIDTH - drift * drift
-    return (centred - drift) * tl.rsqrt(tl.abs(variance) + EPSILON) * scale + shift
+    """x is FP32 [rows, block], zero past WIDTH."""
+    if NORM == "layer":
+        centred = tl.where(column < WIDTH, x - tl.sum(x, 1, keep_dims=True) / WIDTH, 0)
+        # The mean's own rounding error: left in, it would pass for the spread of a constant row.
+        drift = tl.sum(centred, 1, keep_dims=True) / WIDTH
+        variance = tl.sum(centred * centred, 1, keep_dims=True) / WIDTH - drift * drift
+        x = (centred - drift) * tl.rsqrt(tl.abs(variance) + EPSILON)
+    else:
+        tl.static_assert(NORM == "rms", "unknown norm")
+        squares = tl.sum(x * x, 1, keep_dims=True) / WIDTH
+        # As under LayerNorm, an infinity makes its whole row NaN. It would otherwise leave zeros.
+        x *= tl.rsqrt(squares + EPSILON) + 0.0 * squares
+    return x * weights[0] + weights[1]
 
 
 @triton.jit
@@ -33,18 +44,22 @@ def normalised(
     EPSILON: tl.constexpr,
     NORM: tl.constexpr,
 ) -> tl.tensor:
-    """x is FP32 [rows, block], zero past WIDTH. With no gamma, it stays as it is."""
+    """With no gamma, x stays as it is."""
     if gamma is not None:
-        if NORM == "layer":
-            x = _layer_norm(x, gamma, beta, column, WIDTH, EPSILON)
-        else:
-            tl.static_assert(NORM == "rms", "unknown norm")
-            column = tl.broadcast_to(column, x.shape)
-            scale, shift = tl.load(gamma + column, column < WIDTH, 0), tl.load(beta + column, column < WIDTH, 0)
-            squares = tl.sum(x * x, 1, keep_dims=True) / WIDTH
-            # As under LayerNorm, an infinity makes its whole row NaN. It would otherwise leave zeros.
-            x = x * (tl.rsqrt(squares + EPSILON) + 0.0 * squares) * scale + shift
+        column = tl.broadcast_to(column, x.shape)
+        x = normalised_by(x, norm_weights(gamma, beta, column, WIDTH), column, WIDTH, EPSILON, NORM)
     return x
+
+
+@triton.jit
+def _terms(
+    x: tl.tensor, skip: tl.tensor, row: tl.tensor, live: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tuple:
+    at, inside = row * WIDTH + column, (row < live) & (column < WIDTH)
+    terms = (tl.load(x + at, inside, 0),)
+    if skip is not None:
+        terms += (tl.load(skip + at, inside, 0),)
+    return terms
 
 
 @triton.jit
@@ -64,15 +79,19 @@ def skip_layer_norm(
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
+    """A block may take many turns. It then loads the weights once, and each turn's rows during the turn before."""
     await_inputs(DEPENDENT)
+    live, stride = live_rows(layout, rows), tl.num_programs(0) * ROWS
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.arange(0, BLOCK)[None, :]
-    at, inside = row * WIDTH + column, (row < live_rows(layout, rows)) & (column < WIDTH)
-    total = tl.load(x + at, inside, 0).to(tl.float32)
-    if skip is not None:
-        total += tl.load(skip + at, inside, 0).to(tl.float32)
-    normal = normalised(total, gamma, beta, column, WIDTH, EPSILON, NORM)
-    tl.store(y + at, as_stored(normal, y_scale, column, WIDTH, y.dtype.element_ty), inside)
+    column = tl.broadcast_to(tl.arange(0, BLOCK)[None, :], (ROWS, BLOCK))
+    weights, terms = norm_weights(gamma, beta, column, WIDTH), _terms(x, skip, row, live, column, WIDTH)
+    for _ in range(tl.program_id(0) * ROWS, live, stride):
+        total = terms[0].to(tl.float32) + terms[1].to(tl.float32) if skip is not None else terms[0].to(tl.float32)
+        terms = _terms(x, skip, row + stride, live, column, WIDTH)
+        normal = normalised_by(total, weights, column, WIDTH, EPSILON, NORM)
+        result = as_stored(normal, y_scale, column, WIDTH, y.dtype.element_ty)
+        tl.store(y + row * WIDTH + column, result, (row < live) & (column < WIDTH))
+        row += stride
 
 
 @triton.jit
@@ -103,9 +122,8 @@ def residual(
     live = row < live_rows(layout, rows)
     at, inside = row * WIDTH + column, live & (column < WIDTH)
     total = tl.load(skip + at, inside, 0).to(tl.float32) * SKIP_SCALE
-    total += (
-        normalised(tl.load(x + at, inside, 0).to(tl.float32), gamma, beta, column, WIDTH, EPSILON, NORM) * SUM_SCALE
-    )
+    branch = tl.load(x + at, inside, 0).to(tl.float32)
+    total += normalised(branch, gamma, beta, column, WIDTH, EPSILON, NORM) * SUM_SCALE
     if CENTRES:
         total = tl.where(inside, total - tl.sum(total, 1, keep_dims=True) / WIDTH, 0)
     tl.store(y + at, total, inside)

@@ -2,7 +2,7 @@
 
 Packed tokens fill the first rows of a [batch * sequence, width] buffer, one sequence after another.
 A sequence holds its real tokens in order, which are its keys, then the token that a pooling picks, if that is padding.
-The layout is int32 [batch, HEADER + 2 * sequence]. Each of its rows holds:
+The layout is int32, and HEADER + 2 * sequence wide. It starts with a row for each sequence, which holds:
 
     START, LENGTH, KEYS   the sequence's first packed row, its tokens, and how many of those are real
     TOTAL                 the tokens of all sequences (in row 0 only)
@@ -11,6 +11,8 @@ The layout is int32 [batch, HEADER + 2 * sequence]. Each of its rows holds:
     FAULTY                whether the sequence's mask holds anything but ones and zeros
     slots[sequence]       each position's place within the packed sequence, or -1
     positions[sequence]   the reverse
+
+If Pack has `lists_positions`, the rows after those hold the position of each packed row, one after another.
 
 A group is consecutive sequences with at most GROUP_TOKENS tokens together: one tile of the kernel that does both
 projection and attention. Groups mean nothing if sequences may be longer than that.
@@ -119,6 +121,7 @@ def measure(
     mask: tl.tensor,
     input_ids: tl.tensor,
     layout: tl.tensor,
+    positions: tl.tensor,
     batch: tl.tensor,
     sequence: tl.tensor,
     KEEP: tl.constexpr,
@@ -150,6 +153,9 @@ def measure(
     # Not a cumsum: Triton 3.6 crashes on one down a single column.
     earlier = tl.arange(0, SEQUENCES)[None, :] < tl.arange(0, SEQUENCES)[:, None]
     start = tl.sum(tl.where(earlier, tl.trans(length), 0), 1, keep_dims=True)
+    if positions is not None:  # noqa: SIM102 (this one is decided when compiling)
+        if batch <= SEQUENCES:
+            tl.store(positions + start + slot, position, slot >= 0)
     field = tl.arange(0, HEADER)[None, :]
     header = tl.where(field == START, start, tl.where(field == TOTAL, tl.sum(length), 0))
     header = tl.where(field == LENGTH, length, tl.where(field == KEYS, keys, tl.where(field == FAULTY, faulty, header)))
@@ -215,3 +221,14 @@ def stack(
             groups += tl.sum(opens.to(tl.int32))
     tl.store(layout + TOTAL, total)
     tl.store(layout + GROUPS, groups)
+
+
+@triton.jit
+def list_positions(
+    layout: tl.tensor, positions: tl.tensor, sequence: tl.tensor, TOKENS: tl.constexpr, DEPENDENT: tl.constexpr
+) -> None:
+    """After `stack`. A batch that one block measures has its list already."""
+    await_inputs(DEPENDENT)
+    b, slot = positions_of(sequence, TOKENS)
+    start, length, _ = span_of(layout, b, sequence)
+    tl.store(positions + start + slot, position_of(layout, b, slot, length, sequence), slot < length)

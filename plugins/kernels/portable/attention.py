@@ -67,7 +67,6 @@ def _within(scores: tl.tensor, chunk: tl.tensor, own: tl.tuple, PARTS: tl.conste
 @triton.jit
 def attend(
     qkv: tl.tensor,
-    keys_and_values: tl.tensor,
     mask: tl.tensor,
     relative_bias: tl.tensor,
     query_gamma: tl.tensor,
@@ -85,14 +84,13 @@ def attend(
     DISTANCES: tl.constexpr,
     FOLLOWS_OWN_KERNEL: tl.constexpr,
     ONLY_EDGES: tl.constexpr,
-    CLIP_ROWS: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
     """With ONLY_EDGES, scores are left as they are in a chunk that all queries see whole. That needs a positive SCALE,
-    and no cap, mask or bias. `keys_and_values` may be a descriptor of qkv that clips, as in sm90/attention.py.
+    and no cap, mask or bias.
     """
     if not FOLLOWS_OWN_KERNEL:  # which has waited for the layout and the tables
         await_inputs(DEPENDENT)
@@ -131,14 +129,9 @@ def attend(
             if mask is not None:
                 real &= tl.load(mask + b * sequence + key, real, 0) != 0
             # Other rows may hold NaN, and zero times NaN is NaN: they must not be loaded.
-            if keys_and_values is None:
-                loaded = real[:, None] & (channel < SIZE)
-                k = tl.load(source + key[:, None] * STRIDE + to_key, loaded, 0)
-                v = tl.load(source + key[:, None] * STRIDE + (to_key + SIZE), loaded, 0)
-            else:
-                row = CLIP_ROWS - end + chunk
-                k = keys_and_values.load([start + end, row, column + to_key]).reshape(KEYS, BLOCK)
-                v = keys_and_values.load([start + end, row, column + to_key + SIZE]).reshape(KEYS, BLOCK)
+            loaded = real[:, None] & (channel < SIZE)
+            k = tl.load(source + key[:, None] * STRIDE + to_key, loaded, 0)
+            v = tl.load(source + key[:, None] * STRIDE + (to_key + SIZE), loaded, 0)
             if PARTS.prepares_keys:
                 key_turns = turns_of(rotary, place, key[:, None], channel, SIZE, PARTS)
                 k = prepared(k, key_gamma, key_turns, channel, SIZE, PARTS)

@@ -26,9 +26,14 @@ def _vector_index(gemm: Any, name: str) -> int:
 
 @gluon.jit
 def vector_sources(
-    bias: gl.tensor, kernel_scale: gl.tensor, skip_gamma: gl.tensor, y_scale: gl.tensor, GEMM: gl.constexpr
+    bias: gl.tensor,
+    kernel_scale: gl.tensor,
+    skip_gamma: gl.tensor,
+    head_gammas: gl.tuple,
+    y_scale: gl.tensor,
+    GEMM: gl.constexpr,
 ) -> gl.tuple:
-    """The address of each vector."""
+    """The address of each vector. The heads' gamma has two: that of the queries, and that of the keys."""
     sources = ()
     for index in gl.static_range(_vector_count(GEMM)):
         if index == _vector_index(GEMM, "bias"):
@@ -37,6 +42,8 @@ def vector_sources(
             sources += (kernel_scale,)
         elif index == _vector_index(GEMM, "skip_gamma"):
             sources += (skip_gamma,)
+        elif index == _vector_index(GEMM, "head_gamma"):
+            sources += (head_gammas,)
         elif index == _vector_index(GEMM, "y_scale"):
             sources += (y_scale,)
         else:
@@ -54,12 +61,21 @@ def allocate_vectors(GEMM: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def place_in_group(column: gl.tensor, GEMM: gl.constexpr) -> gl.tensor:
+    """Of a column's head, in a QKV projection: the queries come first, then the key, then the value."""
+    return column // GEMM.epilogue.heads.size % (GEMM.epilogue.heads.group + 2)
+
+
+@gluon.jit
 def fetch_vectors(sources: gl.tuple, n: gl.tensor, GEMM: gl.constexpr) -> gl.tuple:
     """Asks for a tile's columns of each. `store_vectors` waits for them."""
     column = n + gl.arange(0, GEMM.tile.padded_n, gl.BlockedLayout([1], [32], [4], [0]))
     values = ()
     for index in gl.static_range(len(sources)):
-        if GEMM.epilogue.gated and index >= _vector_index(GEMM, "y_scale"):  # these go by the columns of y
+        if index == _vector_index(GEMM, "head_gamma"):
+            is_query = place_in_group(column, GEMM) < GEMM.epilogue.heads.group
+            values += (gl.load(gl.where(is_query, *sources[index]) + column % GEMM.epilogue.heads.size),)
+        elif GEMM.epilogue.gated and index >= _vector_index(GEMM, "y_scale"):  # these go by the columns of y
             values += (gl.load(sources[index] + (column - n // 2), column - n // 2 < GEMM.y_width, 0.0),)
         else:
             values += (gl.load(sources[index] + column, column < GEMM.n, 0.0),)

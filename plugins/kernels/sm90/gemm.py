@@ -11,7 +11,7 @@ from pipeline.plugins.kernels.common.activations import GELU_UNIT, activate, gat
 from pipeline.plugins.kernels.common.hardware import await_inputs
 from pipeline.plugins.kernels.common.quantising import narrowed
 from pipeline.plugins.kernels.common.statistics import store_statistics
-from pipeline.plugins.kernels.sm90 import epilogue, hopper, main_loop, ptx
+from pipeline.plugins.kernels.sm90 import epilogue, heads, hopper, main_loop, ptx
 from pipeline.plugins.kernels.sm90.epilogue import columns_of
 
 
@@ -146,12 +146,14 @@ def _consume(
     scale_address: gl.tensor,
     statistics: gl.tensor,
     y_statistics: gl.tensor,
+    rotary: gl.tensor,
+    positions: gl.tensor,
     layout: gl.tensor,
     rows: gl.tensor,
     GEMM: gl.constexpr,
 ) -> None:
-    # The steps before a later tile asks for its skip.
-    LEAD: gl.constexpr = min(2, GEMM.steps) if GEMM.epilogue.adds_skip else 1
+    # The steps before a later tile asks for its skip, or any tile for the turns at its positions.
+    LEAD: gl.constexpr = (GEMM.steps + 1) // 2 if rotary is not None else min(1 + GEMM.epilogue.adds_skip, GEMM.steps)
     y, copy, skip = tensors
     vectors = epilogue.allocate_vectors(GEMM)
     staging = hopper.buffers(y, GEMM.staged_chunks) if GEMM.staged_chunks > 0 else vectors[0]
@@ -162,7 +164,8 @@ def _consume(
     line = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])) * 32
     if gl.program_id(0) + ptx.warpgroup() == 0:
         for index in gl.static_range(len(sources)):
-            hopper.prefetch(sources[index] + line, line < GEMM.n)
+            if not isinstance(sources[index], gl.tuple):
+                hopper.prefetch(sources[index] + line, line < GEMM.n)
         if GEMM.epilogue.narrowest_type == "fp8e4nv":
             hopper.prefetch(scale_address + line, line == 0)
     first, tiles, stride = main_loop.schedule(layout, (rows,), GEMM)
@@ -179,7 +182,9 @@ def _consume(
             _load_skip(skip, m, n, arrived, staging, GEMM)
         fetched = epilogue.fetch_vectors(sources, n, GEMM)
         earlier_sums = epilogue.fetch_statistics(statistics, m, rows, rows, GEMM) if statistics is not None else ()
+        position = heads.fetch_positions(positions, m, rows, GEMM) if rotary is not None else 0
         totals = main_loop.multiply(main_loop.begin(done, GEMM), done, 1, LEAD, GEMM)
+        turns = heads.fetch_turns(rotary, position, GEMM) if rotary is not None else ()
         if GEMM.epilogue.adds_skip and done > 0:  # only now has the last tile left the staging
             tma.store_wait(0)
             _load_skip(skip, m, n, arrived, staging, GEMM)
@@ -188,10 +193,17 @@ def _consume(
         mean, gain = _put_in_place(vectors, fetched, earlier_sums, GEMM)
         if GEMM.epilogue.adds_skip:
             mbarrier.wait(arrived, done & 1)
+        if rotary is not None:
+            turns = heads.spread_turns(turns, GEMM)
         products = main_loop.collect(totals, done, GEMM)
 
         for chunk in gl.static_range(len(products)):
-            values = _summed(products[chunk], (mean, gain), own, chunk, GEMM)
+            if GEMM.epilogue.heads is None:
+                values = _summed(products[chunk], (mean, gain), own, chunk, GEMM)
+            else:
+                if chunk * GEMM.chunk % GEMM.epilogue.heads.size == 0:
+                    head = heads.finished_head(products, gain, turns, vectors, n, chunk, y.dtype, GEMM)
+                values = head[chunk % len(head)]
             _store(values, (m, n, rows), y_scale, own, (y, copy), chunk, GEMM)
             if chunk == 0:
                 sums = (hopper.sums_by_lane(values), hopper.sums_by_lane(values * values))
@@ -214,6 +226,10 @@ def gemm(
     skip: tma.tensor_descriptor,
     skip_gamma: gl.tensor,
     kernel_scale: gl.tensor,
+    query_gamma: gl.tensor,
+    key_gamma: gl.tensor,
+    rotary: gl.tensor,
+    positions: gl.tensor,
     y_scale: gl.tensor,
     statistics: gl.tensor,
     y_statistics: gl.tensor,
@@ -227,11 +243,12 @@ def gemm(
     DEPENDENT: gl.constexpr,
 ) -> None:
     """configs.Epilogue describes the operands."""
-    sources = epilogue.vector_sources(bias, kernel_scale, skip_gamma, y_scale, GEMM)
+    head_gammas = (query_gamma, key_gamma) if query_gamma is not None else ()
+    sources = epilogue.vector_sources(bias, kernel_scale, skip_gamma, head_gammas, y_scale, GEMM)
     if main_loop.set_up(GEMM):
         main_loop.produce(upcoming, upcoming_bytes, layout, (rows,), GEMM)
     else:
         ptx.set_registers("inc", GEMM.consumer_registers)
         # y stands in for what is never used.
         tensors = (y, copy if GEMM.epilogue.copies else y, skip if GEMM.epilogue.adds_skip else y)
-        _consume(tensors, sources, y_scale, statistics, y_statistics, layout, rows, GEMM)
+        _consume(tensors, sources, y_scale, statistics, y_statistics, rotary, positions, layout, rows, GEMM)

@@ -111,15 +111,17 @@ def cluster_sync() -> None:
 
 
 @gluon.constexpr_function
-def _init_text(arrivals: tuple) -> str:
+def _init_text(arrivals: tuple, counters: int) -> str:
     each = (f"@p mbarrier.init.shared::cta.b64 [$1 + {8 * index}], {count};" for index, count in enumerate(arrivals))
-    return _ELECTED.value + "".join(each) + "fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;"
+    zeros = (f"@p st.shared.u32 [$1 + {8 * (len(arrivals) + index)}], 0;" for index in range(counters))
+    fences = "fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;"
+    return "".join([_ELECTED.value, *each, *zeros, fences])
 
 
 @gluon.jit
-def init(first: gl.tensor, ARRIVALS: gl.constexpr) -> None:
-    """A row of barriers, once for the warp. With a lane for each, the hardware would take ten times as long."""
-    _run(_init_text(ARRIVALS), (first,))
+def init(first: gl.tensor, ARRIVALS: gl.constexpr, COUNTERS: gl.constexpr = 0) -> None:
+    """A row of barriers and then of counters, once for the warp. With a lane for each, it takes ten times as long."""
+    _run(_init_text(ARRIVALS, COUNTERS), (first,))
 
 
 @gluon.jit
@@ -137,6 +139,18 @@ def arrive(barrier: gl.tensor, wanted: gl.tensor, SPACE: gl.constexpr) -> None:
         ".reg .pred p; setp.ne.s32 p, $2, 0; @p mbarrier.arrive.shared::", SPACE, ".b64 _, [$1];"
     )
     _run(TEXT, (barrier, wanted.to(gl.int32)))
+
+
+@gluon.jit
+def arrives_last(barrier: gl.tensor, counter: gl.tensor, WARPS: gl.constexpr) -> gl.tensor:
+    """Arrives once for the warp, and tells whether it is the last of so many. The counter then starts again."""
+    TEXT: gl.constexpr = _text(
+        _ELECTED,
+        ".reg .b32 before; mov.b32 before, 0; @p mbarrier.arrive.shared::cta.b64 _, [$1];",
+        "@p atom.relaxed.cta.shared.inc.u32 before, [$2], $3;",
+        "setp.eq.u32 p, before, $3; vote.sync.any.pred p, p, -1; selp.b32 $0, 1, 0, p;",
+    )
+    return _run(TEXT, (barrier, counter, gl.to_tensor(WARPS - 1))) != 0
 
 
 @gluon.jit

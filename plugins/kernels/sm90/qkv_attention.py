@@ -214,7 +214,7 @@ def attend(
     DEPENDENT: gl.constexpr,
 ) -> None:
     """The epilogue is the projection's. `y_scale` is for the result of attention."""
-    sources = epilogue.vector_sources(bias, kernel_scale, None, None, GEMM)
+    sources = epilogue.vector_sources(bias, kernel_scale, None, None, None, GEMM)
     if main_loop.set_up(GEMM):
         main_loop.produce(upcoming, upcoming_bytes, layout, (rows, batch, sequence), GEMM)
     else:
