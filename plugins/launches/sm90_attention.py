@@ -24,7 +24,7 @@ _NARROW, _WIDE = Shape(1, 64), Shape(1, 128, 3)
 # For a full GPU, by head size: the shape for sequences longer than so many tokens. Larger blocks load less, but idle
 # more at a sequence's end, and leave fewer others to hide their start.
 SHAPES = {
-    64: {384: Shape(2, 128, registers=128), 3072: Shape(4, 128, 4, registers=128)},
+    64: {384: Shape(2, 128, registers=128)},
     128: {0: Shape(2, 64, registers=128), 1536: Shape(3, 128, registers=168)},
     256: {0: Shape(2, 64)},
 }

@@ -176,7 +176,7 @@ def attend(
         query = first + gl.arange(0, QUERIES, gl.SliceLayout(1, mma_layout(ATTENTION.keys)))
         place = (layout, b, length, sequence)
         sight += seen_by(query, place, keys, PARTS) + seen_by_all(first, QUERIES, place, keys, PARTS)
-    ptx.block_sync()
+    ring.sync(ATTENTION)
     if ATTENTION.follows_own_kernel:  # which has waited for all of the plugin's inputs, the layout among them
         await_own_kernel(DEPENDENT)
 

@@ -44,7 +44,7 @@ def _arrivals(slots: int, stages: int, bands: int) -> tuple:
 
 @gluon.jit
 def set_up(warp: gl.tensor, ATTENTION: gl.constexpr) -> None:
-    """The block must synchronise before it uses the ring."""
+    """`sync` must follow."""
     ARRIVALS: gl.constexpr = _arrivals(ATTENTION.slots, ATTENTION.stages, ATTENTION.bands)
     if band(ATTENTION) == 0:
         if warp == 0:
@@ -52,6 +52,15 @@ def set_up(warp: gl.tensor, ATTENTION: gl.constexpr) -> None:
         elif warp == 1:
             ptx.prefetch_descriptor(ATTENTION.queries_map)
             ptx.prefetch_descriptor(ATTENTION.keys_map)
+
+
+@gluon.jit
+def sync(ATTENTION: gl.constexpr) -> None:
+    """With `block_sync`, a block takes 16 of its multiprocessor's 64 barriers, so a fifth block would not fit."""
+    if ATTENTION.bands > 1:
+        ptx.block_sync()
+    else:
+        hopper.sync()
 
 
 @gluon.jit
