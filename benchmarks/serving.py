@@ -14,7 +14,6 @@ import json
 import multiprocessing
 import os
 import socket
-import statistics
 import subprocess
 import sys
 import threading
@@ -40,6 +39,8 @@ from pipeline.serving.limits import Limits
 from pipeline.serving.model import Results, served_model
 
 _PER_REQUEST = 32
+_OVERLOAD = 10.5  # times what the server carries: a little over ten, since the count is of requests that came back
+_LARGER = 4  # one event loop may not even refuse so many requests, so the same load also comes in larger ones
 _START_SECONDS = 180
 _LIBRARY_SETTINGS = [(64, 1), (256, 1), (256, 2)]  # its batch size, and how many threads may call it at once
 
@@ -111,7 +112,7 @@ class Phases:
     def run(self, name: str, plan: Load, watched: psutil.Process | None = None) -> dict[str, Any]:
         """The connections and the rate are divided among the processes."""
         count = min(self._processes, plan.connections)
-        share = replace(plan, connections=plan.connections // count, rate=plan.rate / count, start=time.time() + 0.1)
+        share = replace(plan, connections=plan.connections // count, rate=plan.rate / count, start=time.time() + 0.3)
         jobs, memory = [self._pool.submit(load.run, share) for _ in range(count)], []
         while wait(jobs, timeout=0.25).not_done:
             if watched and time.time() < share.start + plan.warm_seconds + plan.seconds:
@@ -137,6 +138,15 @@ def _milliseconds(times: list[float], percentile: int) -> float | None:
     return round(float(np.percentile(times, percentile)) * 1e3, 3) if times else None
 
 
+def overload(phases: Phases, plan: Load, carried: float, watched: psutil.Process) -> None:
+    """`carried` is in passages a second."""
+    size = len(plan.requests[0][0])
+    found = phases.run(f"overload, {size} passages a request", replace(plan, rate=_OVERLOAD * carried / size), watched)
+    thirds = [f"{np.median(part):.0f}" for part in np.array_split(found["MiB"], 3) if len(part)]
+    times = found["requests a second"] * size / carried
+    print(f"At {times:.1f} times the load: {', then '.join(thirds)} MiB; {found['wrong']} wrong answers.")
+
+
 def measure(arguments: argparse.Namespace, phases: Phases, ours: subprocess.Popen, theirs: int, setting: Any) -> None:
     articles = json.loads(arguments.squad.read_text(encoding="utf-8-sig"))["data"]
     paragraphs = [each for article in articles for each in article["paragraphs"]][: arguments.count]
@@ -144,7 +154,8 @@ def measure(arguments: argparse.Namespace, phases: Phases, ours: subprocess.Pope
     queries = [qa["question"] for each in paragraphs for qa in each["qas"]][:256]
     with warnings.catch_warnings(action="ignore"), pipeline.TextModel(arguments.engine) as model:
         lone = requests_of(queries, model.embed(queries), 1)
-        bulk = requests_of(passages, model.embed(passages), arguments.per_request)
+        vectors = model.embed(passages)
+        bulk, larger = (requests_of(passages, vectors, times * arguments.per_request) for times in (1, _LARGER))
         wait_for_health(port := port_of(ours))
         with contextlib.suppress(OSError):  # its phases then fail, after ours
             wait_for_health(theirs)
@@ -161,14 +172,9 @@ def measure(arguments: argparse.Namespace, phases: Phases, ours: subprocess.Pope
     phases.run("concurrent queries", replace(query, connections=many))
     print(f"One query: {median} ms. Passages: {rate / embed:.0%} of embed in base64, {floats / embed:.0%} as floats.")
 
-    capacity = max(rate, 1) / arguments.per_request
-    flood = replace(batches, connections=4 * Limits().requests, rate=10 * capacity, warm_seconds=0, seconds=3 * unit)
-    found = phases.run("ten times the load", flood, psutil.Process(ours.pid))
-    if len(memory := found["MiB"]) >= 3:
-        third = len(memory) // 3
-        middle, last = statistics.median(memory[third:-third]), statistics.median(memory[-third:])
-        times = found["requests a second"] / capacity
-        print(f"At {times:.1f} times the load: {middle} MiB, then {last} MiB; {found['wrong']} wrong answers.")
+    for requests, units in ((bulk, 1), (larger, 6)):
+        flood = Load(port, BASE64, requests, 2 * Limits().requests, unit / 2, units * unit)
+        overload(phases, flood, max(rate, 1), psutil.Process(ours.pid))
     ours.kill()
 
     rates = []

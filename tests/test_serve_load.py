@@ -10,6 +10,7 @@ import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -18,7 +19,7 @@ import pytest
 import pipeline
 from pipeline import BertfuseError, TextModel
 from pipeline.commands.serve import serve
-from pipeline.serving import compiled, server
+from pipeline.serving import compiled, cores, server
 from pipeline.serving.model import GPU_PACE
 from pipeline.text.modules import normalized
 from tests.servers import in_process, in_thread, tiny_embedder, until
@@ -105,6 +106,29 @@ def test_short_lone_query_needs_no_thread_at_a_gpus_pace(path, wanted):
         for texts in (TEXTS[:1], TEXTS * 2):
             np.testing.assert_allclose(client.post("/embed", inputs=texts), [wanted[t] for t in texts], atol=1e-5)
         assert [name.startswith("batch") for name in threads] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("count", "files", "given", "threads"),
+    [
+        (2, {}, None, None),
+        (16, {"cpu.max": "max 100000"}, None, "12"),
+        (16, {"cpu.max": "1600000 100000"}, None, "12"),
+        (16, {}, "3", "3"),
+        (64, {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, None, "60"),
+        (64, {"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, None, None),
+        (64, {"cpu.max": "400000 100000"}, None, None),
+    ],
+)
+def test_tokenizer_spares_cores_unless_it_has_few_or_is_told(count, files, given, threads, tmp_path, monkeypatch):
+    (tmp_path / "cpu").mkdir()
+    for name, content in files.items():
+        (tmp_path / name).write_text(f"{content}\n")
+    environment = {"RAYON_NUM_THREADS": given} if given else {}
+    monkeypatch.setattr(cores, "_CGROUP", tmp_path)
+    monkeypatch.setattr(cores, "os", SimpleNamespace(environ=environment, sched_getaffinity=lambda _: range(count)))
+    cores.spare_some()
+    assert environment.get("RAYON_NUM_THREADS") == threads
 
 
 def test_bad_request_fails_alone_and_its_text_is_not_logged(path, wanted, capfd):

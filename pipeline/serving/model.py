@@ -3,7 +3,7 @@
 import enum
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -16,6 +16,7 @@ from pipeline.artifact.record import DEFAULT, KEY, Record, Refusal, Route, Task
 from pipeline.console import say
 from pipeline.plugins.dtypes import Arrays
 from pipeline.plugins.errors import BertfuseError
+from pipeline.serving import cores
 from pipeline.serving.refusals import Reason, Refused
 from pipeline.text.examples import Example
 from pipeline.text.processor import Prepared, Processor
@@ -80,7 +81,7 @@ class ServedModel:
     def __init__(self, target: Artifact, runner: Runner, name: str, pace: Pace) -> None:
         self.name, self.runs_on, self.pace = name, runner.name, pace
         self.precision = target.manifest.precision if target.manifest else "fp32"
-        self._runner, self._running = runner, threading.Lock()
+        self._runner, self._running, self._turns = runner, threading.Lock(), threading.Lock()
         self.record, self._token_output = record_of(target), _token_output(target)
         self._processor = Processor(target, self.record)
         self.longest = self._processor.longest
@@ -120,13 +121,22 @@ class ServedModel:
         assert self._token_output
         return processor.token_outputs(prepared, self._run, self._token_output)
 
+    def _turn(self, prepared: Prepared) -> AbstractContextManager[object]:
+        """Batches go to the engine one after another, since threads that feed it at once only fight for the GIL.
+
+        A batch of one run need not wait that long, and a very large request must not keep the others waiting.
+        """
+        is_usual = len(prepared.batches.groups) > 1 and sum(prepared.tokens) <= 2 * self.pace.batch_tokens
+        return self._turns if is_usual else nullcontext()
+
     def answer(self, inputs: Sequence[Input], options: Options) -> Results:
         try:
             prepared = self._prepare(inputs, options)
         except BertfuseError as error:
             raise Refused(Reason.INVALID, str(error)) from error
         try:
-            return Results(self._rows(prepared, options.output), prepared.tokens, prepared.cut)
+            with self._turn(prepared):
+                return Results(self._rows(prepared, options.output), prepared.tokens, prepared.cut)
         except BertfuseError as error:  # about tensors, so it quotes no text
             say(f"The model failed: {error}")
             raise Refused(Reason.BACKEND, str(error)) from error
@@ -141,6 +151,7 @@ class ServedModel:
 @contextmanager
 def served_model(path: Path, name: str) -> Iterator[ServedModel]:
     """Warm, and known to answer."""
+    cores.spare_some()
     target = Artifact.at(path)
     longest = max(longest_sequence(target, route.max_length) for route in record_of(target).routes.values())
     with runner_of(target, longest) as runner:

@@ -14,6 +14,9 @@ from pipeline.plugins.errors import BertfuseError
 from pipeline.serving.app import Service
 
 _BACKLOG = 4096
+# Each turn of the event loop accepts one connection from each listening socket. Under load a turn takes milliseconds,
+# and new clients and health checks would wait for seconds, so the loop gets copies of the socket.
+_ACCEPTS_A_TURN = 32
 _IDLE_SECONDS = 75  # longer than load balancers keep a connection, so that none is closed just as it is reused
 SHUTDOWN_SECONDS = 300  # for clients that never read their answers
 
@@ -59,7 +62,7 @@ def run(service: Service, listener: socket.socket) -> None:
     handlers = {number: signal.signal(number, server.handle_exit) for number in stops}
     gc.freeze()  # or each full collection would walk the model's graph while requests wait
     try:
-        server.run([listener])
+        server.run([listener, *(listener.dup() for _ in range(_ACCEPTS_A_TURN - 1))])
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
