@@ -14,3 +14,6 @@ GATE_BLOCK = 8  # columns that are activated, and then as many that multiply the
 WGMMA_ROWS = 64  # of a warpgroup's product instruction
 ROW_BYTES = 128  # of a matrix in shared memory, which is swizzled at that width
 RING_BARRIER_BYTES = 256  # just before the ring
+
+# Bytes between rows of DeBERTa's products, 128 values of FP16 and a gap for the banks: see sm90/disentangled.py.
+TERMS_PITCH = 272

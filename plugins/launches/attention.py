@@ -72,7 +72,7 @@ def _portable(call: Call, parts: AttentionParts, follows_own_kernel: bool, tile:
     arguments = {
         **_portable_operands(call, parts),
         "FOLLOWS_OWN_KERNEL": follows_own_kernel and not is_bert,
-        "ONLY_EDGES": _has_plain_scores(call) and not is_bert,
+        "ONLY_EDGES": _has_only_products(call) and not is_bert,
         "SCORE_CAP": call.attention.score_cap,
         "QUERIES": tile.queries,
         "KEYS": tile.keys,
@@ -80,18 +80,20 @@ def _portable(call: Call, parts: AttentionParts, follows_own_kernel: bool, tile:
     return Launch("portable.attention.attend", _blocks(call, tile.queries), arguments, tile.warps, tile.stages)
 
 
-def _disentangled(call: Call, parts: AttentionParts) -> Launch:
-    table = call.inputs.get("position_keys") or call.inputs["position_queries"]
-    head_bytes = _block(call) * table.dtype.itemsize
-    tile = 16 if head_bytes > 128 or table.dtype.itemsize == 4 else 64 if call.target.is_hopper else 32
-    arguments = {
-        **_portable_operands(call, parts),
+def _disentangled(call: Call, parts: AttentionParts) -> list[Launch]:
+    described, table = call.attention, call.inputs.get("position_keys") or call.inputs["position_queries"]
+    buckets = {
         **call.buffers("distance_buckets", "position_keys", "position_queries"),
         "BUCKETED_DISTANCES": call.inputs["distance_buckets"].width,
         "BUCKETS": table.shape[1],
-        "TILE": tile,
     }
-    return Launch("portable.disentangled.attend", _blocks(call, tile), arguments, 8 if tile == 64 else 4)
+    is_plain = parts == AttentionParts() and all(buckets.values()) and _has_only_products(call)
+    suits_sm90 = is_plain and call.target.is_hopper and (table.dtype, described.head_size) == (FLOAT16, 64)
+    head_bytes = _block(call) * table.dtype.itemsize
+    tile = 16 if head_bytes > 128 or table.dtype.itemsize == 4 else 64 if call.target.is_hopper else 32
+    arguments = {**_portable_operands(call, parts), **buckets, "ONLY_BROKEN": suits_sm90, "TILE": tile}
+    portable = Launch("portable.disentangled.attend", _blocks(call, tile), arguments)
+    return [*sm90_attention.disentangled(call, buckets), portable] if suits_sm90 else [portable]
 
 
 def _prepare_keys(call: Call, parts: AttentionParts) -> Launch:
@@ -114,15 +116,15 @@ def _block(call: Call) -> int:
     return max(next_power_of_two(call.attention.head_size), 16)
 
 
-def _has_plain_scores(call: Call) -> bool:
+def _has_only_products(call: Call) -> bool:
+    """Whether the scores are just those, times a positive scale."""
     described = call.attention
-    is_changed = described.has_mask or described.has_relative_bias or described.has_position_terms
-    return not is_changed and not described.score_cap and described.scale > 0
+    return not (described.has_mask or described.has_relative_bias or described.score_cap) and described.scale > 0
 
 
 def _suits_sm90(call: Call) -> bool:
     suits_tma = call.target.is_hopper and call.y.dtype.itemsize <= 2 and call.attention.head_size == _block(call)
-    return suits_tma and _has_plain_scores(call)
+    return suits_tma and _has_only_products(call) and not call.attention.has_position_terms
 
 
 def _parts_of(call: Call) -> AttentionParts:
@@ -142,7 +144,7 @@ def _parts_of(call: Call) -> AttentionParts:
 
 def _attending(call: Call, parts: AttentionParts, follows_own_kernel: bool) -> list[Launch]:
     if call.attention.has_position_terms:
-        return [_disentangled(call, parts)]
+        return _disentangled(call, parts)
     if not _suits_sm90(call) or parts.prepares_queries:
         small, large = (_portable(call, parts, follows_own_kernel, tile) for tile in _portable_tiles(call, parts))
         is_large = (large.grid > PROCESSORS) & (Expr.of(call.y.shape[1]) > _MOST_IN_SMALL_TILES)

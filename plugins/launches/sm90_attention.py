@@ -1,14 +1,14 @@
-"""Launches of kernels/sm90/attention.py."""
+"""Launches of kernels/sm90/attention.py and disentangled.py."""
 
 from dataclasses import replace
 from typing import NamedTuple
 
 from pipeline.plugins.architecture import Architecture
-from pipeline.plugins.constants import WGMMA_ROWS
+from pipeline.plugins.constants import TERMS_PITCH, WGMMA_ROWS
 from pipeline.plugins.kernels.configs import AttentionParts, Sm90Attention
 from pipeline.plugins.launches.call import Call, only
 from pipeline.plugins.ops import MAX_SEQUENCE
-from pipeline.plugins.plan import ALWAYS, PROCESSORS, Buffer, Expr, Launch, Tiles
+from pipeline.plugins.plan import ALWAYS, PROCESSORS, Buffer, Expr, Launch, Place, Tiles, scratch
 
 
 class Shape(NamedTuple):
@@ -110,3 +110,16 @@ def launches(call: Call, parts: AttentionParts, follows_own_kernel: bool) -> lis
         many.append(replace(_launch(call, parts, follows_own_kernel, shape), when=is_left & (sequence > length)))
         is_left = sequence <= length
     return [*few, *only(sharing > most, many)]
+
+
+def disentangled(call: Call, buckets: dict[str, object]) -> list[Launch]:
+    """For the sequences with no padding between tokens. `buckets` is the operands that give a distance's rows."""
+    qkv, size, tile = call.inputs["qkv"], call.attention.head_size, WGMMA_ROWS
+    reach = Expr.of(qkv.shape[1]).ceil_div(tile) * tile
+    after = qkv if qkv.place is Place.WORKSPACE else None
+    by_distance = scratch(qkv.dtype, reach * (2 * call.attention.heads), 2 * size, after=after)
+    sizes = {"by_distance": by_distance, "reach": reach, "SIZE": size, "TILE": tile // 4}
+    spreading = Launch("portable.disentangled.spread_by_distance", by_distance.rows // (tile // 4), buckets | sizes)
+    plain = _launch(call, AttentionParts(), False, _NARROW)
+    arguments = {**plain.arguments, "by_distance": Tiles.of_rows(by_distance, tile, size)}
+    return [spreading, Launch("sm90.disentangled.attend", plain.grid, arguments, tail=2 * tile * TERMS_PITCH)]

@@ -79,6 +79,14 @@ def position_of(layout: tl.tensor, b: tl.tensor, slot: tl.tensor, length: tl.ten
 
 
 @triton.jit
+def is_unbroken(layout: tl.tensor, b: tl.tensor, sequence: tl.tensor) -> tl.tensor:
+    """Whether all tokens of sequence b are real, with no padding between them."""
+    _, length, keys = span_of(layout, b, sequence)
+    first = position_of(layout, b, keys * 0, keys, sequence)
+    return (length == keys) & (position_of(layout, b, tl.maximum(keys - 1, 0), keys, sequence) - first < keys)
+
+
+@triton.jit
 def group_count(layout: tl.tensor, extent: tl.tuple) -> tl.tensor:
     return clamp(tl.load(layout + GROUPS), extent[1])
 
@@ -153,7 +161,7 @@ def measure(
     # Not a cumsum: Triton 3.6 crashes on one down a single column.
     earlier = tl.arange(0, SEQUENCES)[None, :] < tl.arange(0, SEQUENCES)[:, None]
     start = tl.sum(tl.where(earlier, tl.trans(length), 0), 1, keep_dims=True)
-    if positions is not None:  # noqa: SIM102 (this one is decided when compiling)
+    if positions is not None:
         if batch <= SEQUENCES:
             tl.store(positions + start + slot, position, slot >= 0)
     field = tl.arange(0, HEADER)[None, :]

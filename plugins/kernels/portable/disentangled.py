@@ -9,7 +9,7 @@ import triton.language as tl
 
 from pipeline.plugins.kernels.common.hardware import await_inputs
 from pipeline.plugins.kernels.common.heads import columns_of, prepared, turns_of
-from pipeline.plugins.kernels.common.packing import clamp, locate, position_of, real_rows, span_of
+from pipeline.plugins.kernels.common.packing import clamp, is_unbroken, locate, position_of, real_rows, span_of
 from pipeline.plugins.kernels.common.quantising import as_stored
 from pipeline.plugins.kernels.portable.attention import LOG2_E, accumulated, bias_at, finished, nothing_yet
 
@@ -20,6 +20,27 @@ def _rows_for(
 ) -> tl.tensor:
     bucket = tl.load(distance_buckets + clamp(distance + DISTANCES // 2, DISTANCES - 1))
     return head * BUCKETS + clamp(bucket, BUCKETS - 1)
+
+
+@triton.jit
+def spread_by_distance(
+    distance_buckets: tl.tensor,
+    position_keys: tl.tensor,
+    position_queries: tl.tensor,
+    by_distance: tl.tensor,
+    reach: tl.tensor,
+    SIZE: tl.constexpr,
+    BUCKETED_DISTANCES: tl.constexpr,
+    BUCKETS: tl.constexpr,
+    TILE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
+    """Fills [heads, 2 * reach, 2, SIZE] with both tables' rows for each distance, from -reach on."""
+    await_inputs(DEPENDENT)
+    row, channel = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None], tl.arange(0, SIZE)[None, :]
+    source = _rows_for(row % (2 * reach) - reach, distance_buckets, row // (2 * reach), BUCKETED_DISTANCES, BUCKETS)
+    tl.store(by_distance + 2 * row * SIZE + channel, tl.load(position_keys + source * SIZE + channel))
+    tl.store(by_distance + (2 * row + 1) * SIZE + channel, tl.load(position_queries + source * SIZE + channel))
 
 
 @triton.jit
@@ -54,10 +75,12 @@ def attend(
     DISTANCES: tl.constexpr,
     BUCKETED_DISTANCES: tl.constexpr,
     BUCKETS: tl.constexpr,
+    ONLY_BROKEN: tl.constexpr,
     TILE: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
+    """With ONLY_BROKEN, it leaves out the sequences that sm90/disentangled.py takes."""
     await_inputs(DEPENDENT)
     STRIDE: tl.constexpr = (HEADS + 2 * (HEADS // PARTS.group)) * SIZE
     blocks = tl.cdiv(sequence, TILE)
@@ -65,6 +88,8 @@ def attend(
     head, b = tl.program_id(0) // blocks % HEADS, tl.program_id(0) // (blocks * HEADS)
     down, across = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
     row, is_there, _ = locate(layout, b, first + down, sequence)
+    if ONLY_BROKEN:
+        is_there &= ~is_unbroken(layout, b, sequence)
     if tl.max(is_there.to(tl.int32)) > 0:
         channel, padded = tl.arange(0, BLOCK)[None, :], (None, b, sequence, sequence)
         column, key_column = columns_of(head, SIZE, PARTS)

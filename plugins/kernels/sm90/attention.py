@@ -59,7 +59,7 @@ def _visible(scores: gl.tensor, sight: gl.tuple, ATTENTION: gl.constexpr) -> gl.
 
 
 @gluon.jit
-def _edge_softmax(scores: gl.tensor, sight: gl.tuple, state: gl.tuple, ATTENTION: gl.constexpr) -> tuple:
+def edge_softmax(scores: gl.tensor, sight: gl.tuple, state: gl.tuple, ATTENTION: gl.constexpr) -> tuple:
     """A half-empty chunk takes half the work. Its products stay whole: ptxas has miscompiled them in a branch."""
     if sight[0] <= ATTENTION.keys // 2:
         front, _ = gl.split(scores.reshape((QUERIES, 2, ATTENTION.keys // 2)).permute((0, 2, 1)))
@@ -84,7 +84,7 @@ def _take_in(chunk: gl.tensor, source: gl.tuple, sight: gl.tuple, state: gl.tupl
     scores = warpgroup_mma(own.index(0).slice(0, QUERIES), k.permute((1, 0)), blank, use_acc=False)
     ring.leave(chunk, span, warp, ATTENTION)
     if len(sight):
-        shares, state = _edge_softmax(scores, _from(chunk * ATTENTION.keys, sight), state, ATTENTION)
+        shares, state = edge_softmax(scores, _from(chunk * ATTENTION.keys, sight), state, ATTENTION)
     else:
         shares, state = _softmax(scores, state, ATTENTION)
     operand = gl.convert_layout(shares.to(own.dtype), gl.DotOperandLayout(0, state[2].type.layout, 2))
@@ -92,13 +92,18 @@ def _take_in(chunk: gl.tensor, source: gl.tuple, sight: gl.tuple, state: gl.tupl
 
 
 @gluon.jit
-def _mix(source: gl.tuple, first_chunk: gl.tensor, sight: gl.tuple, ATTENTION: gl.constexpr) -> gl.tensor:
+def first_state(ATTENTION: gl.constexpr) -> tuple:
     SCORES: gl.constexpr = mma_layout(ATTENTION.keys)
-    state = (
+    return (
         gl.full([QUERIES], -1e30, gl.float32, gl.SliceLayout(1, SCORES)),
         hopper.sums_by_lane(gl.zeros([QUERIES, ATTENTION.keys], gl.float32, SCORES)),
         gl.zeros([QUERIES, ATTENTION.head_size], gl.float32, mma_layout(ATTENTION.head_size)),
     )
+
+
+@gluon.jit
+def _mix(source: gl.tuple, first_chunk: gl.tensor, sight: gl.tuple, ATTENTION: gl.constexpr) -> gl.tensor:
+    state = first_state(ATTENTION)
     ring.await_queries(ATTENTION)
     if ATTENTION.bands > 1 and ATTENTION.parts.reach_back is None:  # in long sequences, a loop with no masks pays
         first_chunk = (gl.minimum(sight[0], sight[4]) if ATTENTION.parts.has_reach else sight[0]) // ATTENTION.keys
@@ -110,10 +115,10 @@ def _mix(source: gl.tuple, first_chunk: gl.tensor, sight: gl.tuple, ATTENTION: g
 
 
 @gluon.jit
-def _store(
+def store_mix(
     mixed: gl.tensor, y: tma.tensor_descriptor, y_scale: gl.tensor, corner: gl.tuple, ATTENTION: gl.constexpr
 ) -> None:
-    """Through the slot that held Q."""
+    """Through shared memory that the loop is done with."""
     staging = hopper.buffers(y, 1).index(0)
     column = corner[2] + gl.arange(0, ATTENTION.head_size, gl.SliceLayout(0, mixed.type.layout))[None, :]
     result = as_stored(mixed, y_scale, column, ATTENTION.heads * ATTENTION.head_size, y.dtype)
@@ -125,7 +130,7 @@ def _store(
 
 
 @gluon.jit
-def _place(sequence: gl.tensor, ATTENTION: gl.constexpr) -> tuple:
+def place_of_block(sequence: gl.tensor, ATTENTION: gl.constexpr) -> tuple:
     """This block's sequence, key head and first band.
 
     Backwards, since the rows that the projection wrote last are still in L2, and the last causal queries take longest.
@@ -159,7 +164,7 @@ def attend(
     DEPENDENT: gl.constexpr,
 ) -> None:
     PARTS: gl.constexpr = ATTENTION.parts
-    b, key_head, top = _place(sequence, ATTENTION)
+    b, key_head, top = place_of_block(sequence, ATTENTION)
     band, warp = top + ring.band(ATTENTION).to(gl.uint32), ptx.warp()
     first, head = _first_query(band, ATTENTION), key_head * PARTS.group + (band % PARTS.group).to(gl.int32)
     if not ATTENTION.follows_own_kernel:
@@ -196,6 +201,6 @@ def attend(
         ring.pass_by(0, first_chunk, span, warp, ATTENTION)
         mixed = _mix((own, span, warp), first_chunk, _from(first_key, sight), ATTENTION)
         ring.pass_by(gl.cdiv(own_end - first_key, ATTENTION.keys), chunks, span, warp, ATTENTION)
-        _store(mixed, y, y_scale, (end, row, head * ATTENTION.head_size), ATTENTION)
+        store_mix(mixed, y, y_scale, (end, row, head * ATTENTION.head_size), ATTENTION)
     elif _first_query(top, ATTENTION) < length:
         ring.pass_by(0, chunks, span, warp, ATTENTION)

@@ -52,6 +52,12 @@ def shared_start() -> gl.tensor:
 
 
 @gluon.jit
+def shared_end() -> gl.tensor:
+    """Of a block with one warpgroup."""
+    return shared_start() + _special("%dynamic_smem_size")
+
+
+@gluon.jit
 def warpgroup() -> gl.tensor:
     return _special("%warpgroup")
 
@@ -213,6 +219,18 @@ def read(places: gl.tensor) -> gl.tensor:
     """Loads FP32 values, four neighbours at a time."""
     TEXT: gl.constexpr = "ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];"
     return gl.inline_asm_elementwise(TEXT, "=f,=f,=f,=f,r,r,r,r", [places], gl.float32, False, 4)
+
+
+@gluon.jit
+def write_halves(values: gl.tensor, places: gl.tensor) -> None:
+    """Stores FP16 values, two neighbours at a time."""
+    gl.inline_asm_elementwise("st.shared.b32 [$2], $1;", "=r,r,r,r", [values, places], gl.int16, False, 2)
+
+
+@gluon.jit
+def read_halves(places: gl.tensor) -> gl.tensor:
+    """Loads FP16 values, each on its own."""
+    return gl.inline_asm_elementwise("ld.shared.b16 $0, [$1];", "=h,r", [places], gl.float16, False, 1)
 
 
 @gluon.jit
