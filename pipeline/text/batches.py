@@ -55,7 +55,9 @@ class Feeder:
             start += size
         return groups
 
-    def feeds(self, encodings: Sequence["Encoding"], route: Route = _PLAIN, prompt_length: int = 0) -> Arrays:
+    def feeds(
+        self, encodings: Sequence["Encoding"], route: Route = _PLAIN, prompt_length: int = 0
+    ) -> dict[str, np.ndarray]:
         """Padded on the right. A model with a fixed batch size gets the rows repeated."""
         if self._other:
             raise BertfuseError(f"the model's input '{self._other.name}' cannot be made from text")
