@@ -1,7 +1,7 @@
 """The direct backend: the plugin library over lowered.onnx, without TensorRT. Standard nodes run in onnxruntime."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_graphsurgeon as gs
@@ -11,6 +11,7 @@ from pipeline.passes.ir.graph import tidy
 from pipeline.passes.ir.match import is_constant
 from pipeline.passes.ir.model import Model
 from pipeline.plugins import ops
+from pipeline.plugins.dtypes import Arrays
 from pipeline.plugins.native import host
 from pipeline.runtime import cuda
 from pipeline.runtime.blueprint import Blueprint
@@ -56,7 +57,7 @@ def parts_of(graph: gs.Graph) -> Iterator[Part]:
         yield Part(nodes, list(inputs.values()), sorted(outputs, key=lambda t: order.get(t.name, len(order))))
 
 
-def host_stage(model: Model, part: Part) -> Stage:
+def host_stage(model: Model, part: Part) -> Callable[[Arrays], Arrays]:
     alone = model.copy()
     tensors = alone.graph.tensors()
     alone.graph.inputs, alone.graph.outputs = ([tensors[t.name] for t in side] for side in (part.inputs, part.outputs))

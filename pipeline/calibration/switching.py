@@ -64,7 +64,7 @@ class Switchable:
                 step = self._steps[index]
                 results = pool.map(step.in_8_bits if step.in_8_bits and step.name in quantised else step.exact, states)
                 states = [
-                    {name: each for name, each in (state | result).items() if self._last_reader.get(name, 0) > index}
+                    {name: each for name, each in {**state, **result}.items() if self._last_reader.get(name, 0) > index}
                     for state, result in zip(states, results, strict=True)
                 ]
         return list(states)

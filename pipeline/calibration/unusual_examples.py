@@ -42,7 +42,7 @@ def _encoded(fused: Model, signature: Signature) -> Iterator[Feed]:
         # A tokenizer may know more tokens than its model.
         if all(arrays[each.name].max() < each.limit for each in signature.inputs if each.limit):
             masks = [arrays[each.name] != 0 for each in signature.inputs if each.role == MASK]
-            yield Feed(text, arrays, np.logical_or.reduce(masks or [next(iter(arrays.values())) >= 0]), is_text=True)
+            yield Feed(text, dict(arrays), masks[0] if masks else np.ones_like(arrays[signature.inputs[0].name], bool))
 
 
 def texts(fused: Model) -> list[Feed]:

@@ -69,7 +69,7 @@ def _is_spoilt(errors: np.ndarray, judged: np.ndarray, limit: float, is_exact: b
 def _beyond_rounding(errors: np.ndarray, limit: float, moves: Callable[[int], Iterator[np.ndarray]]) -> np.ndarray:
     """The vectors that rounding does not explain, in the first row that has any."""
     past = errors > limit
-    for row in np.unique(past.nonzero()[0]):
+    for row in np.unique(past.nonzero()[0]).tolist():
         for moved in moves(row):
             past[row] &= ~(errors[row] <= _ROUNDING_MARGIN * moved[0])
             if not past[row].any():
