@@ -1,12 +1,15 @@
 """Attention's parts and the gate: in Triton's interpreter against the ops' bodies, and on a GPU at real sizes."""
 
+import functools
+import itertools
+
 import numpy as np
 import pytest
 
 from pipeline.passes.lowering.reference import as_reference
 from pipeline.plugins.architecture import Architecture
 from pipeline.plugins.kernels.configs import Tile
-from pipeline.plugins.launches import attention, gemm, sm90_attention, tiles
+from pipeline.plugins.launches import attention, gemm, sm90_attention, sm90_gemm, tiles
 from pipeline.plugins.launches.attention import PortableTile
 from pipeline.plugins.launches.tiles import TileShape
 from pipeline.plugins.plan import Expr
@@ -171,3 +174,24 @@ def test_gate_on_a_gpu(precision, shape, library, monkeypatch):
     model, feeds = gate_model(336, "gelu", 64), {"input_ids": feeds_for(np.ones((3, 129)))["input_ids"]}
     found = on_gpu(model, library, 3, 129, precision, None if shape else 89, feeds, choose).run_arrays(feeds)["y"]
     assert_gate_right(found, model, feeds, precision)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("head_size", "precision"), [(32, "fp16"), (64, "fp16"), (128, "fp16"), (256, "bf16")])
+def test_projection_prepares_heads_with_each_tile(head_size, precision, library, monkeypatch):
+    """Tiles start at every kind of head, and the last of a row overlaps the one before."""
+    if cuda.device_at(0).arch != "sm_90":
+        pytest.skip("these tiles are for sm_90")
+    monkeypatch.setattr(gemm, "BOUNDS", ())
+    monkeypatch.setattr(sm90_gemm, "PROCESSORS", Expr.of(4))  # so that each block has many tiles
+    parts = Parts(9, head_size, kv_heads=3, rotary=True, head_norm=True)
+    model, feeds, candidates = attention_model(parts, 205, width=192), feeds_for(paddings(205)), {}
+
+    def choose(rank, problem, rows):
+        assert problem.epilogue.heads
+        candidates.update(dict.fromkeys(tiles.ranked(problem, 1024)))
+        return list(candidates)[rank]
+
+    for rank in itertools.takewhile(lambda rank: rank < max(len(candidates), 1), itertools.count()):
+        executor = on_gpu(model, library, 5, 205, precision, choose=functools.partial(choose, rank))
+        assert sampled_errors(model, feeds, executor.run_arrays(feeds)).max() <= TOLERANCES[precision], rank

@@ -30,7 +30,7 @@ class Epilogue:
     rescale     times `kernel_scale`, where x and the weights have 8 bits
     normalise   times each row's gain from `statistics`, where x is the sum before a deferred norm
     bias        plus `bias`
-    heads       Only on sm_90: each head of Q and K is normalised, and turned by its row's entry in `positions`.
+    heads       On sm_90, Q and K pass their norm, and are turned by `rotary` at each row's entry of `positions`.
     activation  If it is `gated`, on half of the columns, which the other half multiply: y is half as wide.
     scale       times `sum_scale`
     residual    plus `skip`, times `skip_scale`. A sum may first be normalised by `statistics` and `skip_gamma`.
@@ -227,7 +227,7 @@ class AttentionParts:
 
 @dataclass(frozen=True)
 class Sm90Attention:
-    """For sm90/attention.py."""
+    """For sm90/attention.py, which explains the bands."""
 
     heads: int
     head_size: int

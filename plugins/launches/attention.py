@@ -82,7 +82,7 @@ def _portable(call: Call, parts: AttentionParts, follows_own_kernel: bool, tile:
 
 def _disentangled(call: Call, parts: AttentionParts) -> list[Launch]:
     described, table = call.attention, call.inputs.get("position_keys") or call.inputs["position_queries"]
-    buckets = {
+    buckets: dict[str, object] = {
         **call.buffers("distance_buckets", "position_keys", "position_queries"),
         "BUCKETED_DISTANCES": call.inputs["distance_buckets"].width,
         "BUCKETS": table.shape[1],
