@@ -124,7 +124,7 @@ def test_family_is_named_stored_and_lowered(name, tmp_path):
     assert {"l1_attention_self_qkv_kernel", "l1_intermediate_dense_kernel", "l1_output_dense_bias"} <= set(weights)
     assert sum("rotary" in each or "buckets" in each for each in weights) == (name != "megatron")
     assert longest_sequence(model.graph) == 40
-    assert not all(map(stored.is_of_first_format, model.graph.nodes))
+    assert max(map(stored.format_of, model.graph.nodes)) == 2
     lowered = lowering.lower(model, FLOAT32)
     assert lowered.notes == []
     assert all(map(ops.is_plugin, lowered.model.graph.nodes))
@@ -133,7 +133,7 @@ def test_family_is_named_stored_and_lowered(name, tmp_path):
 
 
 def test_bert_needs_no_later_format():
-    assert all(map(stored.is_of_first_format, encoder().graph.nodes))
+    assert set(map(stored.format_of, encoder().graph.nodes)) == {1}
 
 
 def test_inspect_describes_the_parts_before_and_after_lowering():
