@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -26,11 +26,19 @@ from pipeline.text.tasks import Answer, Task
 Text = str | tuple[str, str]
 Answered = tuple[list[tuple[str, ...]], list[Answer], list[bool]]  # texts, their answers, and whether each was cut
 _CHUNK_TEXTS = 4096
-# The GPU idles during the first chunk, and the tokenizer during the last, so chunks are short. A file's may be longer.
-_CHUNK_CHARACTERS = 1 << 19
-_TOKENISING, _CHUNKS_AHEAD = 2, 4  # chunks at once, so that the tokenizer's own threads always have the next one
+_TOKENISING = 2  # chunks at once, so that the tokenizer's own threads always have the next one
 _NO_ROWS = np.empty((0, 0), np.float32)
 _PACKAGE = (f"{Path(__file__).parent}{os.sep}",)
+
+
+class _Pace(NamedTuple):
+    characters: int  # at which a chunk may end
+    ahead: int  # chunks that are read before an earlier one is answered
+
+
+# The GPU idles during the first chunk, and the tokenizer during the last, so a call's chunks are short.
+# A file may be a pipe, whose answers should not wait long for later lines.
+_CALL, _FILE = _Pace(1 << 19, 4), _Pace(MOST_CHARACTERS, 2)
 
 
 def _iterable(texts: Iterable[Text]) -> Iterable[Text]:
@@ -87,10 +95,10 @@ class TextModel(LibraryCalls):
             raise chunk
         return self._processor.prepare(chunk.texts, request, self._runner.profiles)
 
-    def _prepared(self, examples: Iterable[Example], request: Request, characters: int) -> Iterator[Prepared]:
+    def _prepared(self, examples: Iterable[Example], request: Request, pace: _Pace) -> Iterator[Prepared]:
         """The next chunks are tokenised while the caller runs one. A single chunk needs no thread."""
         examples = examples if self.task.texts_taken == 1 else self._fitting(examples, request)
-        chunks = chunks_of(examples, self.task, _CHUNK_TEXTS, characters)
+        chunks = chunks_of(examples, self.task, _CHUNK_TEXTS, pace.characters)
         if len(first := list(itertools.islice(chunks, 2))) < 2:
             yield from (self._prepare(chunk, request) for chunk in first)
             return
@@ -99,7 +107,7 @@ class TextModel(LibraryCalls):
         try:
             for chunk in itertools.chain(first, chunks):
                 jobs.append(pool.submit(self._prepare, chunk, request))
-                if len(jobs) > _CHUNKS_AHEAD:
+                if len(jobs) > pace.ahead:
                     yield jobs.popleft().result()
             while jobs:
                 yield jobs.popleft().result()
@@ -109,13 +117,13 @@ class TextModel(LibraryCalls):
     def _prepared_texts(self, texts: Iterable[Text], request: Request) -> Iterable[Prepared]:
         if type(texts) is list and len(texts) == 1 and self.task.texts_taken == 1 and is_plain(texts[0]):
             return [self._processor.prepare([(texts[0],)], request, self._runner.profiles)]  # a query, in a hurry
-        return self._prepared(from_values(_iterable(texts)), request, _CHUNK_CHARACTERS)
+        return self._prepared(from_values(_iterable(texts)), request, _CALL)
 
     def answer_chunks(
         self, examples: Iterable[Example], *, prompt_name: str | None = None, prompt: str | None = None
     ) -> Iterator[Answered]:
         may_rerank = self.task is Task.SCORE and self._record.activation == "sigmoid"
-        for chunk in self._prepared(examples, self._processor.request(prompt_name, prompt), MOST_CHARACTERS):
+        for chunk in self._prepared(examples, self._processor.request(prompt_name, prompt), _FILE):
             if may_rerank and any(len(text) == 1 for text in chunk.texts):
                 may_rerank = False
                 say("Scoring texts alone. If this model is a reranker, it needs a query: use --query or --pair-column.")
