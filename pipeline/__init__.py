@@ -4,7 +4,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 __all__ = ["BertfuseError", "MtebEncoder", "Session", "TextModel", "compile"]
 
 if TYPE_CHECKING:
