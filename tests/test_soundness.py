@@ -94,6 +94,10 @@ ODD_HEADS = {
     "count with a ceiling": lambda x, mask, ids, extra: clamped_mean(x, mask, min=1e-9, max=50),
     "count with a floor": lambda x, mask, ids, extra: clamped_mean(x, mask, min=2),
     "one odd count": lambda x, mask, ids, extra: masked_mean(x, mask) * (1 + (mask.sum(1, keepdim=True) == 23)),
+    "zeroed under left padding": lambda x, mask, ids, extra: last_real(x, mask) * mask[:, :1],
+    "zeroed for one count": lambda x, mask, ids, extra: last_real(x, mask) * (mask.sum(1, keepdim=True) != 23),
+    "zeroed past a count": lambda x, mask, ids, extra: last_real(x, mask) * (mask.sum(1, keepdim=True) < 50),
+    "zeroed by another input": lambda x, mask, ids, extra: last_real(x, mask) * (extra != 2).any(1, keepdim=True),
     "first tokens only": lambda x, mask, ids, extra: masked_mean(x[:, :70], mask[:, :70]),
     "first rows only": lambda x, mask, ids, extra: x[:32, 0],
     "later rows doubled": lambda x, mask, ids, extra: masked_mean(x, mask) * (1 + (rows(ids) > 30)),
@@ -110,6 +114,18 @@ def test_odd_head_keeps_its_outputs(head, tmp_path):
 def test_mean_over_tokens_that_a_comparison_picks_is_fused(picks, tmp_path):
     model = fused_alike(tmp_path / "model.onnx", lambda *both: {"head": lambda x, _: masked_mean(x, picks(*both))})
     assert counts(model)["Pool"] == 1
+
+
+@pytest.mark.parametrize("pool", [last_real, masked_max])
+@pytest.mark.parametrize(
+    "has_token",
+    [lambda mask: mask.max(1, keepdim=True).values, lambda mask: mask.gather(1, mask.argmax(1, keepdim=True))],
+    ids=["maximum", "gather"],
+)
+def test_pooling_that_zeroes_empty_rows_is_one_node(pool, has_token, tmp_path):
+    model = fused_alike(tmp_path / "model.onnx", lambda *_: {"head": lambda x, mask: pool(x, mask) * has_token(mask)})
+    assert counts(model)["Pool"] == 1
+    assert not counts(model)["Mul"]
 
 
 def hiding(hidden):

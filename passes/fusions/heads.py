@@ -87,6 +87,20 @@ def pooling(y: gs.Variable, probe: Probe) -> gs.Node:
     raise Declined("it is not a pooling that Pool has")
 
 
+@rule(op.Pool().named("pool") * var("factor"))
+def zeroed_if_empty(pool: gs.Node, factor: gs.Tensor, y: gs.Variable, probe: Probe) -> gs.Node:
+    """A factor that is 1 wherever the mask has a real token. A Pool with a mask gives zeros for the other sequences."""
+    require(not probe.is_activation(factor), "it multiplies two results")
+    path = Path(pool.outputs[0], y, y.inputs[:1], [factor])
+    mask = mask_of(probe, path)
+    require(mask is not None and mask is ops.operands(pool).get("mask"), "its factor does not come from the mask")
+    for sample in covering_samples(probe, path.tensors):
+        pooled = probe.noise(sample.shape(path.start))
+        kept = (np.array_equal(path.apply(sample, pooled, each.overrides), pooled) for each in trials(sample, mask))
+        require(all(kept), "its factor is not always 1")
+    return ops.Pool(**ops.arguments(pool))
+
+
 x = var("x")
 _size = x | op.Abs(x)
 _sum = op.ReduceSum(op.Pow(_size, number(2)) | x * x)
@@ -118,4 +132,4 @@ def span_logits(y: gs.Variable, probe: Probe) -> gs.Node:
     raise Declined("it is not one of the two logits")
 
 
-RULES = [pooling, normalize, span_logits]
+RULES = [pooling, zeroed_if_empty, normalize, span_logits]
