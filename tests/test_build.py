@@ -98,7 +98,8 @@ def test_attention_has_one_launch_for_each_shape_and_spreads_its_blocks(heads):
         (launch,) = (each for each in launches if each.when.evaluate([(batch, sequence)], 132))
         sharing = math.ceil(launch.grid.evaluate([(batch, sequence)], 132) / 132)
         if launch.head and sharing <= 4:
-            assert 228 * 1024 // (launch.head + aligned(launch.tail) + 1024) == sharing  # the GPU keeps 1 KiB a block
+            fitting = 228 * 1024 // (launch.head + aligned(launch.tail) + 1024)  # the GPU keeps 1 KiB a block
+            assert fitting == sharing if launch.warpgroups == 1 else fitting < sharing  # those serve a full GPU
 
 
 def test_writers_and_readers_of_statistics_agree_on_their_slots():

@@ -14,6 +14,7 @@ from pipeline.plugins.dtypes import PRECISIONS
 from pipeline.plugins.launches import portable_tiles, tiles
 from pipeline.plugins.ops.bodies import ACTIVATIONS, CHOICES, POOLINGS, RISING_ACTIVATIONS
 from pipeline.plugins.ops.body_parts import LOWEST
+from tests.attending import paddings
 from tests.graphs import (
     FAMILIES,
     WORDS,
@@ -162,6 +163,18 @@ def test_mask_that_is_not_ones_and_zeros_spoils_its_sequence(run, bad):
 
 
 @_INTERPRETER
+@pytest.mark.parametrize(("batch", "length"), [(1, 33), (5, 33), (15, 600)])
+def test_pack_lists_each_rows_position_for_rotary_models(batch, length):
+    """One block measures the first two, and the last needs kernels after that."""
+    from tests.interpreter import run_node
+
+    (pack, *_) = lowering.lower(family("modernbert", longest=600), PRECISIONS["fp16"]).model.graph.nodes
+    mask = np.resize(paddings(length)[::-1], (batch, length))
+    layout = run_node(pack, [mask.astype(np.int64)], Architecture(90, 90), 16, 600)
+    np.testing.assert_array_equal(layout[batch:].ravel()[: mask.sum()], mask.nonzero()[1])
+
+
+@_INTERPRETER
 def test_pack_groups_sequences_into_tiles():
     from tests.interpreter import run_node
 
@@ -174,7 +187,7 @@ def test_pack_groups_sequences_into_tiles():
         if b % 64 == 0 or filled + size > 128:
             firsts, filled = [*firsts, b], 0
         filled += size
-    np.testing.assert_array_equal(layout[:, :3].T, [sizes.cumsum() - sizes, sizes, lengths])
+    np.testing.assert_array_equal(layout[: len(sizes), :3].T, [sizes.cumsum() - sizes, sizes, lengths])
     np.testing.assert_array_equal(layout[: layout[0, 4], 5:7].T, [firsts, layout[firsts, 0]])
 
 
@@ -443,4 +456,4 @@ def test_pack_of_a_long_engine_serves_short_and_long_requests(lengths):
     (pack, *_) = lowering.lower(encoder(), PRECISIONS["fp16"]).model.graph.nodes
     sizes = np.array(lengths)
     layout = run_node(pack, [ragged(*lengths).astype(np.int64)], Architecture(90, 90), 512, 8192)
-    np.testing.assert_array_equal(layout[:, :3].T, [sizes.cumsum() - sizes, sizes, sizes])
+    np.testing.assert_array_equal(layout[: len(sizes), :3].T, [sizes.cumsum() - sizes, sizes, sizes])
