@@ -18,7 +18,7 @@ from pipeline.artifact.record import Record, Route, Task
 from pipeline.calibration import unusual_examples
 from pipeline.calibration.calibration_examples import draw
 from pipeline.calibration.gemm_selection import choose_gemms
-from pipeline.calibration.guard import Guard
+from pipeline.calibration.guard import Guard, Loss
 from pipeline.calibration.measuring import measure_ranges
 from pipeline.calibration.switching import Switchable
 from pipeline.passes import lowering
@@ -26,11 +26,12 @@ from pipeline.passes.lowering.quantisation import Quantisation, quantise
 from pipeline.passes.lowering.reference import as_reference
 from pipeline.passes.quantised import trained
 from pipeline.plugins import ops
-from pipeline.plugins.dtypes import EIGHT_BITS
+from pipeline.plugins.dtypes import EIGHT_BITS, FLOAT32
 from pipeline.settings import Settings
 from pipeline.stages.build import build
 from pipeline.stages.fuse import fuse
 from pipeline.stages.validate import validate
+from pipeline.validation.feeds import Feed
 from tests import quantised, spellings
 from tests.graphs import WORDS, Builder, encoder, family, feeds_for, lowered_for, reference
 
@@ -120,6 +121,19 @@ def text_model(words, **record_fields):
     if record_fields:
         model.metadata[record.KEY] = record.as_json(Record(Task.MULTI_VECTOR, {"": Route("hidden")}, **record_fields))
     return model
+
+
+def test_guard_keeps_the_fewest_gemms_when_a_texts_loss_goes_up_and_down(monkeypatch):
+    """Doubling from one GEMM meets only unlucky counts before 16."""
+    model, feeds = encoder(layers=5), feeds_for(["111"])
+    model = lowering.lower(model, FLOAT32).model
+    unusual = [Feed("marks", feeds, feeds["attention_mask"] != 0)]
+    guard = Guard(model, Quantisation(EIGHT_BITS["fp8"], measure_ranges(model, [feeds])), [feeds], unusual)
+    names = guard._names
+    monkeypatch.setattr(guard, "ranking", lambda *_: names)
+    monkeypatch.setattr(guard._model, "run", lambda some, quantised: [len(names) - len(quantised)] * len(some))
+    monkeypatch.setattr(guard, "_example_loss", lambda index, kept: 0.03 * (index and kept != 6 and kept < 16))
+    assert guard.choose(0.005, lambda *_: None) == (names[:6], Loss(0, 0))
 
 
 def test_guard_finds_the_gemm_that_only_a_row_of_marks_shows_up(tmp_path):

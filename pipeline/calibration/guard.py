@@ -1,7 +1,6 @@
 """Measures what 8 bits lose, and chooses the GEMMs that stay in FP16 so that the loss meets the budget."""
 
 import bisect
-import functools
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -94,19 +93,35 @@ class Guard:
         groups = range(self._usual * (loss.usual > budget)), sorted(spoilt, key=lambda index: -losses[index])
         ranking = self.ranking([self._first_few(group) for group in groups if group], show)
 
-        @functools.cache
+        most_unusual = (_MENDED_BUDGETS if spoilt else _UNUSUAL_BUDGETS) * budget
+        tried: dict[int, Loss] = {}
+        hardest = list(groups[1][:1])  # the unusual texts that were the worst at some count
+
         def loss_without(count: int) -> Loss:
-            show("Choosing the layers to keep in FP16", count, len(ranking))
-            return self._summary(self._losses(ranking[count:]))
+            if count not in tried:
+                show("Choosing the layers to keep in FP16", count, len(ranking))
+                tried[count] = self._summary(each := self._losses(ranking[count:]))
+                if tried[count].unusual > most_unusual:
+                    hardest.append(max(self._real, key=lambda index: each[index]))
+            return tried[count]
 
         def is_enough(count: int) -> bool:
-            left = loss_without(count)
-            return left.least_budget <= budget and (not spoilt or left.unusual <= _MENDED_BUDGETS * budget)
+            return loss_without(count).usual <= budget and loss_without(count).unusual <= most_unusual
+
+        def may_be_enough(count: int) -> bool:
+            """A quick look at the hardest texts. The usual ones' mean falls steadily enough to rule counts out."""
+            if any(loss.usual > budget for more, loss in tried.items() if more >= count):
+                return False
+            some = list(dict.fromkeys(hardest))
+            outputs = self._model.run([self._examples[index] for index in some], ranking[count:])
+            return max(map(self._example_loss, some, outputs), default=0) <= most_unusual
 
         most = 1  # a few layers are most often to blame
         while most < len(ranking) and not is_enough(most):
             most *= 2
         count = bisect.bisect_left(range(min(most, len(ranking))), True, most // 2 + 1, key=is_enough)
+        # One text's loss goes up and down by chance as layers change, so the bisection may have passed a smaller count.
+        count = next((fewer for fewer in range(1, count) if may_be_enough(fewer) and is_enough(fewer)), count)
         if count >= len(ranking):
             raise BertfuseError(
                 f"8 bits cannot meet --accuracy-budget {budget:g}: 1 - cosine is {loss} with every linear layer, and "
