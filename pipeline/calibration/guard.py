@@ -64,8 +64,11 @@ class Guard:
             losses.append(_loss(found[name][kept], wanted[kept], 2 if real is None else SHORTEST_DIRECTION))
         return float(np.mean(losses))
 
-    def _losses(self, quantised: Collection[str]) -> np.ndarray:
-        return np.array([self._example_loss(*each) for each in enumerate(self._model.run(self._examples, quantised))])
+    def _losses(self, quantised: Collection[str], indices: Sequence[int] | None = None) -> np.ndarray:
+        """Of these examples, or of all."""
+        indices = range(len(self._examples)) if indices is None else indices
+        outputs = self._model.run([self._examples[index] for index in indices], quantised)
+        return np.array(list(map(self._example_loss, indices, outputs)))
 
     def _summary(self, losses: np.ndarray) -> Loss:
         return Loss(float(losses[: self._usual].mean()), float(losses[self._usual :].max(initial=0)))
@@ -94,34 +97,32 @@ class Guard:
         ranking = self.ranking([self._first_few(group) for group in groups if group], show)
 
         most_unusual = (_MENDED_BUDGETS if spoilt else _UNUSUAL_BUDGETS) * budget
-        tried: dict[int, Loss] = {}
-        hardest = list(groups[1][:1])  # the unusual texts that were the worst at some count
+        tried = {0: losses}  # every example's loss, by the count of GEMMs kept in FP16
 
         def loss_without(count: int) -> Loss:
             if count not in tried:
                 show("Choosing the layers to keep in FP16", count, len(ranking))
-                tried[count] = self._summary(each := self._losses(ranking[count:]))
-                if tried[count].unusual > most_unusual:
-                    hardest.append(max(self._real, key=lambda index: each[index]))
-            return tried[count]
+                tried[count] = self._losses(ranking[count:])
+            return self._summary(tried[count])
 
         def is_enough(count: int) -> bool:
-            return loss_without(count).usual <= budget and loss_without(count).unusual <= most_unusual
+            left = loss_without(count)
+            return left.usual <= budget and left.unusual <= most_unusual
 
-        def may_be_enough(count: int) -> bool:
-            """A quick look at the hardest texts. The usual ones' mean falls steadily enough to rule counts out."""
-            if any(loss.usual > budget for more, loss in tried.items() if more >= count):
+        def is_worth_trying(count: int) -> bool:
+            """The usual texts' mean falls steadily enough to rule counts out. The hardest others get a quick look."""
+            if count in tried or any(loss_without(more).usual > budget for more in tried if more > count):
                 return False
-            some = list(dict.fromkeys(hardest))
-            outputs = self._model.run([self._examples[index] for index in some], ranking[count:])
-            return max(map(self._example_loss, some, outputs), default=0) <= most_unusual
+            failed = (each for other, each in tried.items() if loss_without(other).unusual > most_unusual)
+            hardest = sorted({max(self._real, key=each.__getitem__) for each in failed})
+            return self._losses(ranking[count:], hardest).max(initial=0) <= most_unusual
 
         most = 1  # a few layers are most often to blame
         while most < len(ranking) and not is_enough(most):
             most *= 2
         count = bisect.bisect_left(range(min(most, len(ranking))), True, most // 2 + 1, key=is_enough)
         # One text's loss goes up and down by chance as layers change, so the bisection may have passed a smaller count.
-        count = next((fewer for fewer in range(1, count) if may_be_enough(fewer) and is_enough(fewer)), count)
+        count = next((fewer for fewer in range(1, count) if is_worth_trying(fewer) and is_enough(fewer)), count)
         if count >= len(ranking):
             raise BertfuseError(
                 f"8 bits cannot meet --accuracy-budget {budget:g}: 1 - cosine is {loss} with every linear layer, and "
